@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels, their launchers and their PyTorch twins. Plain tensors in and out."""

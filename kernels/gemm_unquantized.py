@@ -1,0 +1,31 @@
+"""The GEMMs of the `bf16` recipe: PyTorch's grouped product behind the interface of the FP8 ones."""
+
+import torch
+from torch import Tensor
+
+from .layout import Operand, Schedule, Weights
+from .members import PerExpert
+
+
+def product(
+    a: Operand, weights: Weights, schedule: Schedule, dtype: torch.dtype, bias: Tensor | None, probs: Tensor | None
+) -> Tensor:
+    rows = a.codes.shape[0]
+    if not rows:
+        return a.codes.new_empty((0, weights.n), dtype=dtype)
+    out = torch._grouped_mm(a.codes, weights.codes.mT, schedule.row_ends())
+    if bias is None:
+        return out
+    shift = bias[schedule.locate_rows(rows)[1]]
+    return out.add_(shift) if probs is None else out.addcmul_(shift, probs[:, None])
+
+
+def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
+    if x.codes.shape[0]:
+        gradients = torch._grouped_mm(grad.codes.T, x.codes, schedule.row_ends())
+        # PyTorch does not promise to write the product of an empty group.
+        gradients.masked_fill_((schedule.starts[:, 1].diff() == 0)[:, None, None], 0)
+    else:
+        gradients = x.codes.new_zeros((schedule.experts, *out[0].shape))
+    targets, sources = ([out], [gradients]) if isinstance(out, Tensor) else (list(out), list(gradients))
+    (torch._foreach_add_ if add else torch._foreach_copy_)(targets, sources)

@@ -1,0 +1,25 @@
+"""Train the experts of a mixture-of-experts model in FP8."""
+
+from .activations import Activation
+from .experts import GroupedExperts
+from .formats import Format
+from .grouped import GroupedTensor, QuantizedGroupedTensor, grouped_quantize
+from .ops import expert_mlp, grouped_linear
+from .recipes import Recipe
+from .sinks import GradientSink
+from .weight_cache import WeightCache, reuse_weights
+
+__all__ = [
+    "Activation",
+    "Format",
+    "GradientSink",
+    "GroupedExperts",
+    "GroupedTensor",
+    "QuantizedGroupedTensor",
+    "Recipe",
+    "WeightCache",
+    "expert_mlp",
+    "grouped_linear",
+    "grouped_quantize",
+    "reuse_weights",
+]

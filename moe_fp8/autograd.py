@@ -1,0 +1,172 @@
+"""Forward and backward of a grouped linear map and of the expert MLP, once for every recipe and back end.
+
+    forward   x8 = quantize(x)      h = x8·W1 + b1      a8 = quantize(act(h)·p)      y = a8·W2 + p·b2
+    saved     x8, h, p
+    backward  one pass over dy:     dy8, dy8ᵀ, db2, ⟨dy, b2⟩              da = dy8·W2ᵀ
+              one pass over da, h:  dh8, dh8ᵀ, a8ᵀ, db1, ⟨da, act(h)⟩     dx = dh8·W1ᵀ
+              dW2 = dy8ᵀ·a8ᵀ        dW1 = dh8ᵀ·transpose(x8)
+
+Activations are saved as plain tensors, so that any saved-tensor hook can move them. Parameters, sinks and caches
+stay on `ctx`, since a hook would strip their attributes or offload them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .activations import Activation
+from .backends import Backend
+from .formats import scaling_of
+from .kernels.layout import Copies, Operand, Schedule, count_blocks
+from .kernels.members import upload
+from .projection import Gradients, Projection
+from .recipes import Recipe
+
+
+@dataclass
+class Batch:
+    """The rows of one call: how they split among the experts, and the passes over them."""
+
+    recipe: Recipe
+    backend: Backend
+    schedule: Schedule
+    may_have_tail: bool  # Counts on the device may leave the last rows to no expert.
+
+    @staticmethod
+    def plan(projection: Projection, x: Tensor, counts: Tensor) -> "Batch":
+        schedule = projection.backend.passes.make_schedule(upload(counts, x.device), x.shape[0])
+        return Batch(projection.recipe, projection.backend, schedule, not counts.is_cpu)
+
+    def save(self, ctx: Any, x: Operand | None, *tensors: Tensor | None) -> None:
+        ctx.save_for_backward(*self.schedule, *(x[:2] if x else (None, None)), *tensors)
+        ctx.settings = self.recipe, self.backend, self.may_have_tail
+
+    @staticmethod
+    def restore(ctx: Any) -> tuple["Batch", Operand, list[Any]]:
+        tiles, starts, codes, scales, *tensors = ctx.saved_tensors
+        recipe, backend, may_have_tail = ctx.settings
+        x = Operand(codes, scales, scaling_of(recipe.rows))
+        return Batch(recipe, backend, Schedule(tiles, starts), may_have_tail), x, tensors
+
+    def activation_copies(self, like: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
+        by_row = scaling_of(self.recipe.rows) if rowwise else None
+        by_column = scaling_of(self.recipe.activation_columns) if columnwise else None
+        return Copies.allocate(like, cols, self.schedule, by_row, by_column)
+
+    def gradient_copies(self, like: Tensor, projection: Projection) -> Copies:
+        """Room for what `projection` needs of its output's gradient."""
+        by_row = scaling_of(self.recipe.rows) if projection.needs_input_gradient else None
+        by_column = scaling_of(self.recipe.gradient_columns) if projection.weight.needs_gradient else None
+        sums = projection.needs_bias_gradient
+        return Copies.allocate(like, like.shape[1], self.schedule, by_row, by_column, sums, projection.parts)
+
+    def quantize_input(self, x: Tensor) -> Operand:
+        if self.recipe.rows is None:
+            return Operand(x, None, scaling_of(None))
+        copies = self.activation_copies(x, x.shape[1], rowwise=True)
+        self.backend.passes.quantize(x, self.schedule, copies)
+        assert copies.rowwise is not None
+        return copies.rowwise
+
+    def quantize_gradient(self, grad: Tensor, projection: Projection, *side_products: Tensor | None) -> Copies:
+        """`side_products` are the probabilities, bias and row dots of `passes.quantize`."""
+        grad = grad.contiguous()
+        if self.recipe.rows is not None:
+            copies = self.gradient_copies(grad, projection)
+            self.backend.passes.quantize(grad, self.schedule, copies, *side_products)
+            return copies
+        sums = Copies.allocate(grad, grad.shape[1], self.schedule, column_sums=projection.needs_bias_gradient)
+        if projection.bias:
+            self.backend.passes.quantize(grad, self.schedule, sums, *side_products)
+        return Copies(self.quantize_input(grad), self.quantize_input(grad), sums.column_sums)
+
+    def finish(self, out: Tensor) -> Tensor:
+        if self.may_have_tail:
+            self.backend.passes.zero_tail(out, self.schedule)
+        return out
+
+    def input_backward(self, projection: Projection, grad: Copies, x: Operand) -> tuple[Tensor | None, Gradients]:
+        """Backward of the projection that read the saved input."""
+        grad_x = None
+        if projection.needs_input_gradient:
+            assert grad.rowwise is not None
+            grad_x = self.finish(projection.input_gradient(grad.rowwise, self.schedule))
+        columns: Operand | None = x
+        if projection.weight.needs_gradient and self.recipe.rows is not None:
+            copies = self.activation_copies(x.codes, x.codes.shape[1], columnwise=True)
+            self.backend.passes.requantize(x, self.schedule, copies)
+            columns = copies.columnwise
+        return grad_x, projection.parameter_gradients(grad.columnwise, columns, grad.column_sums, self.schedule)
+
+
+class GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, linear: Projection, counts: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
+        batch = Batch.plan(linear, x, counts)
+        x8 = batch.quantize_input(x)
+        batch.save(ctx, x8 if linear.weight.needs_gradient else None)
+        ctx.linear = linear
+        return batch.finish(linear.forward(x8, batch.schedule))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        batch, x8, _ = Batch.restore(ctx)
+        grad_x, gradients = batch.input_backward(ctx.linear, batch.quantize_gradient(grad_y, ctx.linear), x8)
+        return None, None, grad_x, *gradients
+
+
+class ExpertMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layers: tuple[Projection, Activation, Projection],
+        counts: Tensor,
+        x: Tensor,
+        probs: Tensor | None,
+        *parameters: Tensor,
+    ) -> Tensor:
+        fc1, activation, fc2 = ctx.layers = layers
+        batch = Batch.plan(fc1, x, counts)
+        x8 = batch.quantize_input(x)
+        h = fc1.forward(x8, batch.schedule)
+        a8 = batch.activation_copies(h, fc2.weight.shape[2], rowwise=True)
+        batch.backend.passes.activate(h, probs, activation, batch.schedule, a8)
+        batch.save(ctx, x8 if fc1.weight.needs_gradient else None, h, probs)
+        assert a8.rowwise is not None
+        return batch.finish(fc2.forward(a8.rowwise, batch.schedule, probs))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        fc1, activation, fc2 = ctx.layers
+        batch, x8, (h, probs) = Batch.restore(ctx)
+        passes, schedule = batch.backend.passes, batch.schedule
+        _, out_width, ffn_width = fc2.weight.shape
+
+        dots = activation_dots = bias_dots = bias = None
+        if ctx.needs_input_grad[3]:
+            blocks = count_blocks(ffn_width), count_blocks(out_width) if fc2.bias else 0
+            dots = h.new_zeros((sum(blocks), h.shape[0]), dtype=torch.float32)
+            activation_dots = dots[: blocks[0]]
+            if fc2.bias:
+                bias, bias_dots = fc2.bias.stack(), dots[blocks[0] :]
+        dy = batch.quantize_gradient(grad_y, fc2, probs if fc2.needs_bias_gradient else None, bias, bias_dots)
+
+        dh = batch.gradient_copies(h, fc1)
+        a = batch.activation_copies(h, ffn_width, columnwise=fc2.weight.needs_gradient)
+        if fc2.needs_input_gradient:
+            grad_a = fc2.input_gradient(dy.rowwise, schedule)
+            passes.activate_backward(grad_a, h, probs, activation, schedule, dh, a, activation_dots)
+            del grad_a
+        elif fc2.weight.needs_gradient:
+            passes.activate(h, probs, activation, schedule, a)
+        fc2_gradients = fc2.parameter_gradients(dy.columnwise, a.columnwise, dy.column_sums, schedule)
+        del dy, a  # Before dx is allocated.
+
+        grad_x, fc1_gradients = batch.input_backward(fc1, dh, x8)
+        grad_probs = None if dots is None else dots.sum(0).to(probs.dtype)
+        return None, None, grad_x, grad_probs, *fc1_gradients, *fc2_gradients

@@ -1,0 +1,81 @@
+"""The experts of one MoE layer, as a module."""
+
+import torch
+from torch import Tensor, nn
+
+from .activations import Activation, get_activation
+from .checks import Counts, check_width
+from .kernels.members import PerExpert
+from .ops import expert_mlp
+from .recipes import Recipe, get_recipe
+from .sinks import GradientSink
+from .weight_cache import WeightCachingModule
+
+
+class GroupedExperts(WeightCachingModule):
+    """Expert MLPs with stacked parameters. With a gated activation, `fc1_weight` holds gate rows, then up rows.
+
+    `sinks` maps a parameter's name to a buffer that its gradient is added into, in place of `.grad`.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        *,
+        activation: str | Activation = "swiglu",
+        bias: bool = False,
+        recipe: str | Recipe = "blockwise",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if num_experts < 1:
+            raise ValueError(f"num_experts must be at least 1, not {num_experts}.")
+        check_width("hidden_size", hidden_size)
+        check_width("ffn_hidden_size", ffn_hidden_size)
+        self.num_experts, self.hidden_size, self.ffn_hidden_size = num_experts, hidden_size, ffn_hidden_size
+        self.activation = get_activation(activation)
+        self.recipe = get_recipe(recipe)
+        self.sinks: dict[str, GradientSink | PerExpert] = {}
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        fc1_width = self.activation.parts * ffn_hidden_size
+        self.fc1_weight = parameter(fc1_width, hidden_size)
+        self.fc1_bias = parameter(fc1_width) if bias else None
+        self.fc2_weight = parameter(hidden_size, ffn_hidden_size)
+        self.fc2_bias = parameter(hidden_size) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialize each expert as `nn.Linear` would."""
+        for weight, bias in ((self.fc1_weight, self.fc1_bias), (self.fc2_weight, self.fc2_bias)):
+            bound = weight.shape[-1] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    def forward(self, x: Tensor, tokens_per_expert: Counts, probs: Tensor | None = None) -> Tensor:
+        """`x` is [rows, hidden_size], sorted by expert. `probs` is [rows], and scales each output row."""
+        return expert_mlp(
+            x,
+            self.fc1_weight,
+            self.fc2_weight,
+            tokens_per_expert,
+            probs=probs,
+            fc1_bias=self.fc1_bias,
+            fc2_bias=self.fc2_bias,
+            activation=self.activation,
+            recipe=self.recipe,
+            sinks=self.sinks,
+            cache=self.weight_cache,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_experts}, {self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation}, "
+            f"bias={self.fc1_bias is not None}, recipe={self.recipe.name!r}"
+        )

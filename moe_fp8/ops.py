@@ -1,0 +1,116 @@
+"""The functions that modules and adapters call."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .activations import Activation, get_activation
+from .autograd import ExpertMLP, GroupedLinear
+from .backends import select_backend
+from .checks import Counts, check_counts, check_matrix, check_width
+from .kernels.members import PerExpert
+from .projection import ExpertParameter, Projection
+from .recipes import Recipe, get_recipe
+from .sinks import GradientSink
+from .weight_cache import WeightCache
+
+Sinks = Mapping[str, GradientSink | PerExpert]
+
+
+def _prepare_input(x: Tensor) -> Tensor:
+    check_matrix("x", x)
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return x.contiguous()
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _parameters(x: Tensor, sinks: Sinks | None, **values: PerExpert | None) -> dict[str, ExpertParameter]:
+    sinks = sinks or {}
+    parameters = {
+        name: ExpertParameter(name, value, 3 if name.endswith("weight") else 2, x.device, sinks.get(name))
+        for name, value in values.items()
+        if value is not None
+    }
+    if unknown := sinks.keys() - parameters.keys():
+        raise ValueError(f"There are sinks for {sorted(unknown)}, but the parameters are {list(parameters)}.")
+    return parameters
+
+
+def _check_projection(weight: ExpertParameter, bias: ExpertParameter | None, experts: int, k: int, parts: int) -> None:
+    n = weight.shape[1]
+    if weight.shape != (experts, n, k):
+        raise ValueError(f"{weight.name} must be [{experts}, outputs, {k}] to fit its input, not {list(weight.shape)}.")
+    check_width(f"The input width of {weight.name}", k)
+    check_width(f"The output width of {weight.name}" + (" (gate or up alone)" if parts == 2 else ""), n / parts)
+    if bias is not None and bias.shape != (experts, n):
+        raise ValueError(f"{bias.name} must be {[experts, n]}, not {list(bias.shape)}.")
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: PerExpert,
+    tokens_per_expert: Counts,
+    *,
+    bias: PerExpert | None = None,
+    recipe: str | Recipe = "blockwise",
+    sinks: Sinks | None = None,
+    cache: WeightCache | None = None,
+) -> Tensor:
+    """Apply each expert's [n, k] weight and its bias to its run of the rows of `x`.
+
+    `sinks` maps "weight" or "bias" to a buffer that its gradient is added into. `cache` belongs to this weight alone.
+    """
+    x, recipe = _prepare_input(x), get_recipe(recipe)
+    given = _parameters(x, sinks, weight=weight, bias=bias)
+    experts = given["weight"].shape[0]
+    _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
+    counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
+    backend = select_backend(recipe, x.device)
+    linear = Projection(given["weight"], given.get("bias"), 1, recipe, backend, x.dtype, cache, _needs_gradient(x))
+    with torch.cuda.device_of(x):
+        return GroupedLinear.apply(linear, counts, x, *linear.tensors)
+
+
+def expert_mlp(
+    x: Tensor,
+    fc1_weight: PerExpert,
+    fc2_weight: PerExpert,
+    tokens_per_expert: Counts,
+    *,
+    probs: Tensor | None = None,
+    fc1_bias: PerExpert | None = None,
+    fc2_bias: PerExpert | None = None,
+    activation: str | Activation = "swiglu",
+    recipe: str | Recipe = "blockwise",
+    sinks: Sinks | None = None,
+    cache: WeightCache | None = None,
+) -> Tensor:
+    """Return `probs * fc2(activation(fc1(x)))`, each expert working on its run of the rows of `x`.
+
+    `sinks` maps a parameter's name to a buffer that its gradient is added into. `cache` belongs to this layer alone.
+    """
+    x, recipe, activation = _prepare_input(x), get_recipe(recipe), get_activation(activation)
+    given = _parameters(x, sinks, fc1_weight=fc1_weight, fc2_weight=fc2_weight, fc1_bias=fc1_bias, fc2_bias=fc2_bias)
+    first, second = ((given[f"{name}_weight"], given.get(f"{name}_bias")) for name in ("fc1", "fc2"))
+    experts, fc1_width, _ = first[0].shape
+    _check_projection(*first, experts, x.shape[1], activation.parts)
+    _check_projection(*second, experts, fc1_width // activation.parts, 1)
+    counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
+    if probs is not None:
+        if probs.shape != x.shape[:1] or probs.device != x.device or not probs.is_floating_point():
+            raise ValueError(
+                f"probs must be {x.shape[0]} floats on {x.device}, one a row, "
+                f"not {probs.dtype} {list(probs.shape)} on {probs.device}."
+            )
+        probs = probs.contiguous()
+
+    shared = recipe, select_backend(recipe, x.device), x.dtype, cache
+    fc1 = Projection(*first, activation.parts, *shared, _needs_gradient(x))
+    fc2 = Projection(*second, 1, *shared, fc1.needs_output_gradient or _needs_gradient(probs))
+    with torch.cuda.device_of(x):
+        return ExpertMLP.apply((fc1, activation, fc2), counts, x, probs, *fc1.tensors, *fc2.tensors)

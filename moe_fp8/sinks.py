@@ -1,0 +1,35 @@
+"""Buffers that receive parameter gradients directly."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .kernels.members import PerExpert
+
+Write = Callable[[PerExpert, bool], None]
+"""Computes a gradient into a buffer. The flag says whether to add to the buffer or to overwrite it."""
+
+
+class GradientSink:
+    """Gradients are added into `buffer`, which has the parameter's shape, and `parameter.grad` stays untouched.
+
+    A host with its own gradient buffers subclasses this.
+    """
+
+    def __init__(self, buffer: PerExpert) -> None:
+        self.buffer = buffer
+        self._zeroed = False
+
+    def zero_(self) -> None:
+        """Zero the buffer. The next gradient overwrites it, which saves reading it, so write nothing until then."""
+        torch._foreach_zero_([self.buffer] if isinstance(self.buffer, Tensor) else list(self.buffer))
+        self._zeroed = True
+
+    def accept(self, write: Write) -> None:
+        write(self.buffer, not self._zeroed)
+        self._zeroed = False
+
+    def placeholders(self, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """What autograd is given in place of the parameters' gradients."""
+        return [None] * len(parameters)

@@ -1,0 +1,69 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
+
+from moe_fp8 import backends  # noqa: E402
+
+from . import interpreter  # noqa: E402
+
+KERNEL_DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+if not HAS_GPU:
+    interpreter.correct()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """Fill what the product allocates with NaN: fresh memory usually reads as zero, which hides unwritten elements."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    torch.manual_seed(0)
+
+
+def use_backend(name, monkeypatch):
+    """Route the public functions to one back end, and return the device that it runs on."""
+    if name == "twin":
+        return torch.device("cpu")
+    architecture = backends.architecture(KERNEL_DEVICE)
+    if name == "gluon" and architecture != "sm90":
+        pytest.skip("needs a Hopper GPU")
+    chosen = backends.GLUON if name == "gluon" else backends.PORTABLE
+    monkeypatch.setitem(backends.SUPPORT["blockwise"], architecture, chosen)
+    monkeypatch.setitem(backends.SUPPORT["bf16"], architecture, backends.UNQUANTIZED)
+    return KERNEL_DEVICE
+
+
+KERNEL_BACKENDS = ["portable", pytest.param("gluon", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["twin", *KERNEL_BACKENDS])
+def device(request, monkeypatch):
+    """Each back end in turn. Without a GPU, the portable kernels run in Triton's interpreter."""
+    return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=KERNEL_BACKENDS)
+def kernel_device(request, monkeypatch):
+    return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def native_device():
+    """This machine's own back end, for logic that does not depend on it."""
+    return KERNEL_DEVICE

@@ -1,0 +1,79 @@
+"""Each GEMM against its twin, on the same codes and scales."""
+
+import pytest
+import torch
+
+from moe_fp8.backends import select_backend
+from moe_fp8.kernels import twin_gemm, twin_passes
+from moe_fp8.kernels.layout import Copies, allocate_weights
+from moe_fp8.recipes import RECIPES
+
+from ..reference import UNALIGNED, relative_error
+from .test_passes import TILE, VECTOR, plan, wide_ranging
+
+# Hopper's FP8 tensor cores keep about 14 bits while they sum one block. BF16 outputs round at 2e-3.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-3, torch.bfloat16: 3e-3}
+LARGE = [2100, 0, 3000, 700, 1, 5000]  # More tiles than multiprocessors, so that programs loop.
+
+
+@pytest.fixture
+def gemm(kernel_device):
+    return select_backend(RECIPES["blockwise"], kernel_device).gemm
+
+
+def operand(schedule, rows, cols, rowwise=None, columnwise=None, parts=1):
+    x = wide_ranging(rows, cols)
+    copies = Copies.allocate(x, cols, schedule, rowwise, columnwise, parts=parts)
+    twin_passes._write_copies(x, schedule, copies, parts)
+    result = copies.rowwise or copies.columnwise
+    result.scales.mul_(torch.rand_like(result.scales) + 0.5)  # Any FP32 scale must do, not only powers of two.
+    return result
+
+
+@pytest.mark.parametrize(
+    ("counts", "n", "k", "n_parts", "k_parts", "dtype", "bias"),
+    [
+        (UNALIGNED, 256, 256, 1, 1, torch.bfloat16, None),
+        (UNALIGNED, 320, 64, 2, 1, torch.float32, "plain"),
+        (UNALIGNED, 272, 320, 1, 2, torch.float16, "weighted"),
+        ([1], 16, 16, 1, 1, torch.bfloat16, "weighted"),
+        pytest.param(LARGE, 2880, 1408, 2, 1, torch.bfloat16, "plain", marks=pytest.mark.gpu),
+        pytest.param(LARGE, 1856, 5760, 1, 2, torch.bfloat16, None, marks=pytest.mark.gpu),
+    ],
+)
+def test_product(gemm, counts, n, k, n_parts, k_parts, dtype, bias):
+    schedule, rows, experts = plan(counts), sum(counts), len(counts)
+    a = operand(schedule, rows, k, VECTOR, parts=k_parts)
+    weights = allocate_weights(a.codes, experts, n, k, n_parts, k_parts)
+    if k_parts == 1:
+        twin_passes.quantize_weights(wide_ranging(experts * n, k).view(-1, n, k) / 64, n_parts, weights, None)
+    else:
+        twin_passes.quantize_weights(wide_ranging(experts * k, n).view(-1, k, n) / 64, k_parts, None, weights)
+    weights.scales.mul_(torch.rand_like(weights.scales) + 0.5)
+    probs = torch.rand(rows, device=a.codes.device) if bias == "weighted" else None
+    arguments = a, weights, schedule, dtype, wide_ranging(experts, n) if bias else None, probs
+    ours, twins = gemm.product(*arguments), twin_gemm.product(*arguments)
+    assert ours.dtype == dtype
+    assert max(map(relative_error, ours.split(counts), twins.split(counts))) < TOLERANCE[dtype]
+    assert torch.equal(ours, gemm.product(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("counts", "m", "n"),
+    [(UNALIGNED, 128, 256), (UNALIGNED, 160, 272), pytest.param(LARGE, 2880, 1408, marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("add", [False, True])
+def test_weight_gradient(gemm, counts, m, n, dtype, add):
+    schedule, rows, experts = plan(counts), sum(counts), len(counts)
+    grad, x = operand(schedule, rows, m, columnwise=VECTOR), operand(schedule, rows, n, columnwise=TILE)
+    buffers = []
+    for module in (gemm, twin_gemm):
+        # Unevenly spaced, with gaps that must stay as they are.
+        buffer = torch.full((experts, m * n + 64), 7, dtype=dtype, device=x.codes.device)
+        sinks = [buffer[e, e % 3 * 16 :][: m * n].view(m, n) for e in range(experts)]
+        module.weight_gradient(grad, x, schedule, sinks, add)
+        assert sinks[counts.index(0)].eq(7 if add else 0).all()
+        buffers.append(buffer)
+    assert max(map(relative_error, *buffers)) < TOLERANCE[dtype]
+    assert buffers[0][:, -32:].eq(7).all()

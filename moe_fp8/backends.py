@@ -10,6 +10,10 @@ import torch
 from .recipes import Recipe
 
 
+class UnsupportedDevice(RuntimeError):
+    """A recipe was asked to run where it has no kernels."""
+
+
 @dataclass(frozen=True)
 class Backend:
     """Two modules of `kernels`, imported on first use: Gluon is needed on Hopper only."""
@@ -55,7 +59,7 @@ def architecture(device: torch.device) -> str:
 def select_backend(recipe: Recipe, device: torch.device) -> Backend:
     served = SUPPORT[recipe.name]
     if (found := architecture(device)) not in served:
-        raise RuntimeError(
+        raise UnsupportedDevice(
             f"The {recipe.name!r} recipe has no kernels for {device}, which is {found}. "
             f"It runs on: {', '.join(served)}. FP8 needs sm89 or a later GPU."
         )

@@ -1,0 +1,95 @@
+"""Let megatron-core, which assumes CUDA throughout, run on a machine without a GPU."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros", "zeros_like")
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    return None
+
+
+class _Idle:
+    """A stream or an event. On the CPU, all work is done by the time that it is issued."""
+
+    __init__ = wait_stream = wait_event = record = wait = synchronize = _nothing
+
+    def record_event(self, event: object = None) -> "_Idle":
+        return self
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def create(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _replace(owner: object, **attributes: object) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+@functools.cache
+def emulate_cuda() -> None:
+    """Point the CUDA calls that Megatron makes at the CPU, for the whole process. Call it before importing Megatron."""
+    # These look at the real torch.cuda when they are imported.
+    importlib.import_module("torch._dynamo")
+    importlib.import_module("torch.distributed.checkpoint")
+    torch.compiler.set_stance("force_eager")  # Megatron's fusions would need a C++ compiler.
+
+    idle, tensor_type = _Idle(), torch.Tensor.type
+    _replace(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=_nothing,
+        Stream=_Idle,
+        Event=_Idle,
+        current_stream=lambda device=None: idle,
+        stream=lambda stream: contextlib.nullcontext(),
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+    )
+    _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
+    _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
+
+    def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The optimizers recognize parameters by these names.
+        result = tensor_type(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    _replace(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, record_stream=_nothing, type=cuda_type)
+
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    _replace(
+        random,
+        _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
+        _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
+    )
+
+    # The two generators are one here, so this warning would come with every parameter.
+    logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
+    # In 0.21 this module builds torch.device("cuda", ...) itself.
+    _replace(rotary_pos_embedding, torch=types.SimpleNamespace(**vars(torch) | {"device": lambda *args: _CPU}))
+
+    def to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
+
+    _replace(token_dispatcher, maybe_move_tensor_to_cpu=to_host)

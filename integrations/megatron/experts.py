@@ -1,0 +1,79 @@
+"""The module that takes the place of Megatron's experts."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
+from torch import Tensor
+
+from ...backends import select_backend
+from ...checks import check_width
+from ...ops import expert_mlp
+from ...recipes import get_recipe
+from ...weight_cache import WeightCachingModule
+from .linear import ExpertLinear
+from .settings import activation_of, refuse_unsupported
+
+
+class MegatronExperts(MegatronModule, WeightCachingModule):
+    """`TEGroupedMLP`'s interface and parameters over `expert_mlp`."""
+
+    def __init__(
+        self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, name: str | None = None
+    ) -> None:
+        super().__init__(config)
+        refuse_unsupported(config)
+        self.num_local_experts = num_local_experts
+        self.activation = activation_of(config)
+        self.recipe = get_recipe(config.moe_fp8)
+        select_backend(self.recipe, torch.device(torch.cuda.current_device()))  # Fail now on the wrong GPU.
+
+        width, ffn, parts = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size, self.activation.parts
+        check_width("moe_latent_size" if config.moe_latent_size else "hidden_size", width)
+        self.linear_fc1 = ExpertLinear(num_local_experts, (parts * ffn, width), 0, parts, config, pg_collection)
+        self.linear_fc2 = ExpertLinear(num_local_experts, (width, ffn), 1, 1, config, pg_collection)
+        if config.perform_initialization:
+            for linear, index in self._initialization_order():
+                linear.initialize(index, config.init_method if linear is self.linear_fc1 else config.output_layer_init_method)
+
+    def _initialization_order(self) -> Iterable[tuple[ExpertLinear, int]]:
+        """That of the class that this replaces, so that a seed gives the weights it would have given."""
+        return itertools.product((self.linear_fc1, self.linear_fc2), range(self.num_local_experts))
+
+    def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor | None) -> tuple[Tensor, None]:
+        if self.config.moe_apply_probs_on_input and probs is not None:
+            x, probs = (x * probs[:, None]).to(x.dtype), None
+        parameters: dict[str, Any] = {}
+        sinks = {}
+        for name, linear in (("fc1", self.linear_fc1), ("fc2", self.linear_fc2)):
+            for kind, tensors in linear().items():
+                parameters[f"{name}_{kind}"] = tensors
+                if sink := linear.sink_for(tensors):
+                    sinks[f"{name}_{kind}"] = sink
+        settings: dict[str, Any] = {"activation": self.activation, "recipe": self.recipe, "cache": self.weight_cache}
+        return expert_mlp(x, tokens_per_expert=tokens_per_expert, probs=probs, sinks=sinks, **parameters, **settings), None
+
+    def backward_dw(self) -> None:
+        self.linear_fc2.backward_dw()
+        self.linear_fc1.backward_dw()
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        metadata = ensure_metadata_has_dp_cp_group(metadata)
+        return {
+            key: shard
+            for name in ("linear_fc1", "linear_fc2")
+            for key, shard in getattr(self, name).sharded_entries(prefix, name, sharded_offsets, metadata).items()
+        }
+
+
+class SequentiallyInitializedExperts(MegatronExperts):
+    """Takes the place of `SequentialMLP`, which initializes one whole expert after another."""
+
+    def _initialization_order(self) -> Iterable[tuple[ExpertLinear, int]]:
+        return sorted(super()._initialization_order(), key=lambda pair: pair[1])

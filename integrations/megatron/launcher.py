@@ -1,0 +1,33 @@
+"""Run an unedited training script with the plugin on: `python -m moe_fp8.integrations.megatron SCRIPT ...`."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from ...recipes import RECIPES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m moe_fp8.integrations.megatron",
+        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE",
+        add_help=False,  # --help is the script's.
+        allow_abbrev=False,
+    )
+    parser.add_argument("--moe-fp8", type=str.lower, choices=RECIPES)
+    options, command = parser.parse_known_args()
+    if not command or not Path(command[0]).is_file():
+        parser.error(f"the first argument must be a training script, not {command[0] if command else 'missing'}")
+
+    # As `python SCRIPT` would, so that a Megatron-LM checkout beside the script is the Megatron that gets patched.
+    sys.argv = command
+    sys.path.insert(0, str(Path(command[0]).resolve().parent))
+    from . import plugin
+
+    plugin.install(options.moe_fp8)
+    if options.moe_fp8 is None:
+        plugin.announce("--moe-fp8 is not given, so the experts are Megatron's own")
+    runpy.run_path(command[0], run_name="__main__")
+    if options.moe_fp8 is not None and not plugin.took_effect:
+        sys.exit(f"moe-fp8: --moe-fp8 was given, but {command[0]} built no MoE layer.")

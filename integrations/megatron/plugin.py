@@ -1,0 +1,121 @@
+"""Hook into megatron-core, which has no entry point for plugins."""
+
+import collections
+import copy
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.utils import unwrap_model
+from torch import nn
+
+from ...backends import select_backend
+from ...weight_cache import reuse_weights
+from .experts import MegatronExperts, SequentiallyInitializedExperts
+from .settings import caches_weights, chosen_recipe, recipe_of_layer
+
+_STOCK_EXPERTS = ("SequentialMLP", "GroupedMLP", "TEGroupedMLP")
+_SCHEDULES = ("no_pipelining", "pipelining_with_interleaving", "pipelining_without_interleaving")
+
+_checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+took_effect = False  # Whether any layer was converted, or any model is a pipeline stage with none to convert.
+
+
+def install(recipe: str | None = None) -> None:
+    """Patch Megatron, once. A `recipe` becomes the `moe_fp8` of every config that sets none itself."""
+    if not hasattr(TransformerConfig, "moe_fp8"):
+        TransformerConfig.moe_fp8 = None
+        _wrap(MoELayer, "__init__", _build_layer)
+        _wrap(MoELayer, "set_layer_number", _set_layer_number)
+        _wrap(GPTModel, "__init__", _build_model)
+        for schedule in _SCHEDULES:
+            _wrap(schedules, f"forward_backward_{schedule}", _run_schedule)
+        # 0.16.1's router reads this name, which only an import of Transformer Engine defines.
+        vars(moe_utils).setdefault("te_general_gemm", None)
+    if recipe is not None:
+        TransformerConfig.moe_fp8 = recipe
+
+
+def announce(message: str) -> None:
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        print(f"moe-fp8: {message}", file=sys.stderr, flush=True)
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
+def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **kwargs: Any) -> None:
+    """Every layer spec, local or Transformer Engine's, ends up here."""
+    global took_effect
+    call = inspect.signature(original).bind(layer, *args, **kwargs)
+    if chosen_recipe(call.arguments["config"]) is None:
+        original(*call.args, **call.kwargs)
+        layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
+        return
+    submodules = call.arguments["submodules"] = copy.copy(call.arguments["submodules"])
+    # A ModuleSpec in 0.16.1, and a partial later.
+    stock = getattr(submodules.experts, "module", None) or getattr(submodules.experts, "func", submodules.experts)
+    if getattr(stock, "__name__", None) not in _STOCK_EXPERTS:
+        raise ValueError(f"moe_fp8 replaces {', '.join(_STOCK_EXPERTS)}, but the layer spec has custom experts: {stock}.")
+    submodules.experts = SequentiallyInitializedExperts if stock.__name__ == "SequentialMLP" else MegatronExperts
+    original(*call.args, **call.kwargs)
+    layer.experts.recipe = recipe_of_layer(layer)
+    took_effect = True
+
+
+def _set_layer_number(original: Callable[..., None], layer: MoELayer, layer_number: int) -> None:
+    original(layer, layer_number)
+    if isinstance(layer.experts, MegatronExperts):
+        layer.experts.recipe = recipe_of_layer(layer)
+
+
+def _refuse_late_switch(config: TransformerConfig, *_: object) -> None:
+    if chosen_recipe(config) is not None:
+        raise RuntimeError("moe_fp8 was set after this MoE layer was built. Set it before building the model.")
+
+
+def _build_model(original: Callable[..., None], model: GPTModel, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    _check_model(model)
+
+
+def _check_model(model: nn.Module) -> None:
+    """Make sure that the switch took effect, and say how, once a model."""
+    global took_effect
+    config: Any = getattr(model, "config", None)
+    if model in _checked_models or chosen_recipe(config) is None:
+        return
+    layers = [module for module in model.modules() if isinstance(module, MoELayer)]
+    if any(not isinstance(layer.experts, MegatronExperts) for layer in layers):
+        raise RuntimeError("moe_fp8 is set, but some MoE layers were built before that, or from another config.")
+    frequency = config.moe_layer_freq
+    elsewhere = config.pipeline_model_parallel_size > 1 and config.num_moe_experts and (isinstance(frequency, int) or any(frequency))
+    if not layers and not elsewhere:
+        raise RuntimeError("moe_fp8 is set, but the model has no MoE layer to convert. Is num_moe_experts set?")
+    _checked_models.add(model)
+    took_effect = True
+    device = torch.device(torch.cuda.current_device())
+    recipes = collections.Counter(layer.experts.recipe for layer in layers)
+    uses = [f"{count} MoE {'layer uses' if count == 1 else 'layers use'} {recipe.name} on {select_backend(recipe, device).name}" for recipe, count in recipes.items()]
+    announce("; ".join(uses) or "this pipeline stage has no MoE layers")
+
+
+def _run_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Weights may change between two runs of a schedule even without an optimizer step, but not within one."""
+    chunks = kwargs["model"] if isinstance(kwargs["model"], list) else [kwargs["model"]]
+    models = unwrap_model(chunks)
+    for model in models:
+        _check_model(model)
+    with reuse_weights(*(model for model in models if caches_weights(getattr(model, "config", None)))):
+        return original(*args, **kwargs)

@@ -1,0 +1,98 @@
+"""Read what a `TransformerConfig` says about the experts. What cannot be honoured is refused by name."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core import activations
+from megatron.core.fp8_utils import is_first_last_bf16_layer
+from megatron.core.fusions import fused_bias_geglu
+from megatron.core.transformer import TransformerConfig
+
+from ...activations import Activation
+from ...recipes import RECIPES, Recipe, get_recipe
+
+_FUNCTIONS = {
+    F.silu: "silu",
+    F.gelu: "gelu",
+    F.relu: "relu",
+    activations.squared_relu: "squared_relu",
+    activations.quick_gelu: "quick_gelu",
+    activations.fast_gelu: "gelu_tanh",
+    fused_bias_geglu.quick_gelu: "quick_gelu",
+}
+
+# Field: the one value that is supported, and why. Some fields exist in later versions of Megatron only.
+_FIXED: dict[str, tuple[object, str]] = {
+    "activation_func_fp8_input_store": (False, "the pre-activation is saved unquantized"),
+    "batch_invariant_mode": (False, "it needs Megatron's own GEMMs"),
+    "cpu_offloading_weights": (False, "expert weights stay on the GPU"),
+    "expert_gtp_weight_remat_size": (1, "the kernels read whole local weights"),
+    "fp8_wgrad": (True, "the recipe covers the weight gradient too"),
+    "init_model_with_meta_device": (False, "the experts are initialized when they are built"),
+    "moe_combine_bwd_dtype": ("bf16", "the experts quantize their gradients themselves"),
+    "moe_dispatch_fwd_dtype": ("bf16", "the experts quantize their inputs themselves"),
+    "moe_megakernel_backend": (None, "it would bypass the FP8 experts"),
+    "moe_mlp_glu_interleave_size": (None, "the kernels need all gate rows before the up rows"),
+    "moe_ncclep_zero_copy": (False, "the experts allocate their own outputs"),
+    "moe_paged_stash": (False, "it stashes Transformer Engine's tensors only"),
+    "moe_single_grouped_bias": (False, "each expert has its own parameters"),
+    "moe_single_grouped_weight": (False, "each expert has its own parameters"),
+    "moe_training_matches_inference": (False, "it needs Megatron's own GEMMs"),
+    "moe_virtual_expert_load_balance": (False, "it needs Transformer Engine's grouped linear layers"),
+    "quant_recipe": (None, "both would choose the experts' precision"),
+    "use_kitchen": (False, "both would choose the experts' precision"),
+}
+_OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
+
+
+def chosen_recipe(config: TransformerConfig | None) -> Recipe | None:
+    switch = getattr(config, "moe_fp8", None)
+    return None if switch is None or switch is False else get_recipe(switch)
+
+
+def recipe_of_layer(layer: Any) -> Recipe:
+    config = layer.config
+    if getattr(layer, "is_mtp_layer", False):
+        in_bf16 = getattr(config, "keep_mtp_in_bf16", False)
+    else:
+        in_bf16 = layer.layer_number is not None and is_first_last_bf16_layer(config, layer.layer_number - 1)
+    return RECIPES["bf16"] if in_bf16 else get_recipe(config.moe_fp8)
+
+
+def caches_weights(config: TransformerConfig | None) -> bool:
+    """Both fields ask to trade time for memory, and the cache takes two bytes a weight."""
+    return not getattr(config, "disable_parameter_transpose_cache", False) and not getattr(config, "fp8_param", False)
+
+
+def refuse_unsupported(config: TransformerConfig) -> None:
+    conflicts = [
+        f"{field}={getattr(config, field)!r} ({reason})"
+        for field, (supported, reason) in _FIXED.items()
+        if getattr(config, field, supported) != supported
+    ]
+    if config.transformer_impl == "inference_optimized":
+        conflicts.append("transformer_impl='inference_optimized' (it has its own experts)")
+    if config.fine_grained_activation_offloading and (offloaded := _OFFLOADED.intersection(config.offload_modules)):
+        conflicts.append(f"offload_modules={sorted(offloaded)} (the experts are not an offload group)")
+    # Only with these do the experts' shapes become static, and so part of Megatron's graphs.
+    for field in ("moe_pad_expert_input_to_capacity", "moe_expert_rank_capacity_factor"):
+        if config.cuda_graph_impl != "none" and getattr(config, field, None):
+            conflicts.append(f"cuda_graph_impl={config.cuda_graph_impl!r} with {field} (it would capture the experts)")
+    if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
+        conflicts.append("moe_apply_probs_on_input with moe_router_topk above 1 (Megatron defines it for 1 only)")
+    if conflicts:
+        raise ValueError(f"moe_fp8 cannot be combined with {'; '.join(conflicts)}.")
+
+
+def activation_of(config: TransformerConfig) -> Activation:
+    if config.activation_func not in _FUNCTIONS:
+        known = ", ".join(sorted({function.__name__ for function in _FUNCTIONS}))
+        raise ValueError(f"moe_fp8 has no kernel for activation_func={config.activation_func!r}. It has: {known}.")
+    function = _FUNCTIONS[config.activation_func]
+    if function == "gelu" and config.use_te_activation_func:
+        function = "gelu_tanh"  # Transformer Engine's GELU is the approximation.
+    soft_clamp = getattr(config, "activation_func_tanh_clamp_scale", None)
+    if not config.gated_linear_unit:
+        return Activation(function, soft_clamp=soft_clamp)
+    up_soft_clamp = getattr(config, "activation_func_tanh_clamp_scale_linear", None)
+    return Activation(function, True, config.glu_linear_offset, config.activation_func_clamp_value, soft_clamp, up_soft_clamp)

@@ -1,0 +1,161 @@
+"""Train a job's GPT with megatron-core: its DDP, its distributed optimizer and its schedules."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import activations, parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.experts import SequentialMLP
+from torch import Tensor
+
+from ...training.corpus import VOCABULARY, Corpus
+from ...training.job import Job, JobError
+from ...training.report import Step
+from . import enable
+from .attention import CausalAttention
+
+ACTIVATION_FIELDS: dict[str, dict[str, Any]] = {
+    "swiglu": {"activation_func": F.silu, "gated_linear_unit": True},
+    "geglu": {"activation_func": F.gelu, "gated_linear_unit": True},
+    "gpt_oss": {
+        "activation_func": quick_gelu,
+        "gated_linear_unit": True,
+        "glu_linear_offset": 1.0,
+        "activation_func_clamp_value": 7.0,
+    },
+    "gelu": {"activation_func": F.gelu},
+    "squared_relu": {"activation_func": activations.squared_relu},
+}
+
+
+def make_config(job: Job) -> TransformerConfig:
+    with_te = job.transformer_impl == "transformer_engine"
+    config = TransformerConfig(
+        num_layers=job.num_layers,
+        hidden_size=job.hidden_size,
+        num_attention_heads=job.num_attention_heads,
+        normalization="RMSNorm",
+        add_bias_linear=job.bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        num_moe_experts=job.num_experts,
+        moe_ffn_hidden_size=job.moe_ffn_hidden_size,
+        moe_router_topk=job.moe_router_topk,
+        moe_router_pre_softmax=job.moe_router_topk == 1,  # A softmax over one choice would have no gradient.
+        moe_router_dtype="fp32",
+        moe_aux_loss_coeff=job.moe_aux_loss_coeff,
+        moe_token_dispatcher_type="alltoall",
+        moe_grouped_gemm=with_te,
+        moe_permute_fusion=with_te,
+        gradient_accumulation_fusion=with_te,
+        transformer_impl=job.transformer_impl,
+        expert_model_parallel_size=job.expert_model_parallel_size,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        finalize_model_grads_func=finalize_model_grads,
+        **ACTIVATION_FIELDS[job.activation],
+    )
+    config.moe_fp8 = None if job.moe_fp8 == "off" else job.moe_fp8
+    return config
+
+
+def mend_stock_bias(model: torch.nn.Module) -> torch.nn.Module:
+    """Megatron's `SequentialMLP` adds fc2's bias in place to a view, which autograd refuses. Give it a copy."""
+    for experts in model.modules():
+        if isinstance(experts, SequentialMLP) and experts.config.add_bias_linear:
+            for expert in experts.local_experts:
+                expert.linear_fc2.register_forward_hook(lambda module, args, out: (out[0].clone(), out[1]))
+    return model
+
+
+def build_gpt(config: TransformerConfig, seq_length: int) -> GPTModel:
+    enable()
+    experts = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
+    if config.transformer_impl == "local":
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=config.normalization, **experts)
+        spec.submodules.self_attention.submodules.core_attention = CausalAttention
+    elif HAVE_TE:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**experts)
+    else:
+        raise JobError("transformer_impl is transformer_engine, but Transformer Engine is not installed.")
+    return mend_stock_bias(GPTModel(config, spec, VOCABULARY, seq_length, position_embedding_type="rope").cuda())
+
+
+def _forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
+    def mean_loss(losses: Tensor) -> tuple[Tensor, Tensor]:
+        loss = losses.float().mean()
+        return loss, loss.detach().clone()  # The schedule scales the first in place.
+
+    tokens = next(batches)
+    return model(tokens[:, :-1], None, None, labels=tokens[:, 1:]), mean_loss
+
+
+class Trainer:
+    """Megatron's process groups must exist, as `start_megatron` leaves them."""
+
+    def __init__(self, job: Job, corpus: Corpus, config: TransformerConfig | None = None) -> None:
+        self.job, self.corpus, config = job, corpus, config or make_config(job)
+        torch.manual_seed(job.seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(job.seed)
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=job.overlap_grad_reduce,
+            delay_wgrad_compute=config.delay_wgrad_compute,
+        )
+        self.model = DistributedDataParallel(config, ddp, Float16Module(config, build_gpt(config, job.seq_length)))
+        if job.overlap_grad_reduce:
+            config.no_sync_func = self.model.no_sync
+        settings = OptimizerConfig(
+            lr=job.lr,
+            min_lr=job.lr / 10,
+            weight_decay=job.weight_decay,
+            adam_beta2=0.95,
+            clip_grad=job.clip_grad,
+            bf16=True,
+            params_dtype=torch.bfloat16,
+            use_distributed_optimizer=True,
+        )
+        self.optimizer = get_megatron_optimizer(settings, [self.model])
+        # Megatron wants the warm-up to end before the decay does.
+        warmup, decay = job.warmup_steps, max(job.steps, job.warmup_steps + 1)
+        self.scheduler = OptimizerParamScheduler(
+            self.optimizer, init_lr=0.0, max_lr=job.lr, min_lr=settings.min_lr,
+            lr_warmup_steps=warmup, lr_decay_steps=decay, lr_decay_style="cosine",
+            start_wd=job.weight_decay, end_wd=job.weight_decay, wd_incr_steps=decay, wd_incr_style="constant",
+        )  # fmt: skip
+
+    def step(self, number: int) -> Step:
+        job, ranks = self.job, torch.distributed.get_world_size()
+        shape = (job.micro_batches, job.micro_batch_size, job.seq_length + 1)
+        batches = self.corpus.sample(shape, seed=(job.seed, number, torch.distributed.get_rank())).cuda()
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        losses = get_forward_backward_func()(
+            forward_step_func=_forward_step,
+            data_iterator=iter(batches),
+            model=[self.model],
+            num_microbatches=job.micro_batches,
+            seq_length=job.seq_length,
+            micro_batch_size=job.micro_batch_size,
+            forward_only=False,
+        )
+        self.scheduler.step(1)
+        _, grad_norm, _ = self.optimizer.step()
+        loss = torch.stack(losses).mean() / ranks
+        torch.distributed.all_reduce(loss)
+        return Step(number, loss.item(), float(grad_norm), ranks * batches[..., 1:].numel())
+
+
+def start_megatron(job: Job) -> None:
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=job.expert_model_parallel_size)

@@ -1,0 +1,80 @@
+"""The `moe-fp8` command."""
+
+import importlib.util
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+
+from .backends import UnsupportedDevice
+from .training.corpus import Corpus
+from .training.job import Job, JobError, built_in_config, load_job
+from .training.report import Step, follow, open_log
+from .training.world import process_group
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+console = Console(markup=False, highlight=False)
+
+
+@app.callback()
+def main() -> None:
+    """Train the experts of a mixture-of-experts model in FP8."""
+
+
+@app.command()
+def train(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[JOB.yaml] [key=value ...]", help="Without a file, a small built-in job."),
+    ] = None,
+) -> None:
+    """Train a Megatron GPT with MoE layers, alone or under torchrun."""
+    overrides = arguments or []
+    named = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
+    config = Path(overrides.pop(0)) if named else built_in_config()
+    try:
+        _train(load_job(config, overrides), config.stem)
+    except (JobError, UnsupportedDevice) as error:
+        typer.echo(f"moe-fp8: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _train(job: Job, name: str) -> None:
+    corpus = Corpus(job.data, job.seq_length + 1)
+    if importlib.util.find_spec("megatron") is None:
+        raise JobError("Training needs megatron-core. Install moe-fp8 with its `megatron` extra.")
+    # Megatron warns many times of libraries and models that the job does not use, and calls deprecated collectives.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    with process_group():
+        ranks, leads = torch.distributed.get_world_size(), torch.distributed.get_rank() == 0
+        if ranks % job.expert_model_parallel_size:
+            raise JobError(f"expert_model_parallel_size must divide the number of ranks, which is {ranks}.")
+        if not torch.cuda.is_available():
+            from .integrations.megatron.cpu import emulate_cuda
+
+            emulate_cuda()
+            if leads:
+                console.print("No GPU found: training on the CPU" + (", with FP8 emulated." if job.uses_fp8 else "."))
+        from .integrations.megatron.trainer import Trainer, start_megatron
+
+        start_megatron(job)
+        trainer = Trainer(job, corpus)
+
+        def steps() -> Iterator[Step]:
+            for number in range(1, job.steps + 1):
+                step = trainer.step(number)
+                if not math.isfinite(step.loss + step.grad_norm):
+                    raise JobError(f"Step {number} has loss {step.loss} and gradient norm {step.grad_norm}. Is lr too high?")
+                yield step
+
+        if leads:
+            with open_log(job, name) as log:
+                follow(steps(), job.steps, log, console)
+        else:
+            list(steps())

@@ -1,0 +1,61 @@
+"""Text to train on. A token is a byte, and files are memory-mapped, so their size does not matter."""
+
+import functools
+import math
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from .job import JobError
+
+VOCABULARY = 256
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+
+
+def library_sources() -> list[Path]:
+    """The running Python's standard library: real text that every machine has."""
+    root = Path(sysconfig.get_path("stdlib"))
+    packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _NOT_LIBRARY]
+    files = [*root.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
+    return sorted(file for file in files if _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts))
+
+
+def _files_under(path: Path) -> list[Path]:
+    path = path.expanduser()
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
+@functools.lru_cache(maxsize=256)  # Each map holds a file descriptor.
+def _mapped(file: Path) -> np.ndarray:
+    return np.memmap(file, dtype=np.uint8, mode="r")
+
+
+class Corpus:
+    """Files, or all files under folders, read as one run of bytes. With none, Python's own library."""
+
+    def __init__(self, paths: Sequence[Path], shortest: int) -> None:
+        files = [file for path in paths for file in _files_under(path)] if paths else library_sources()
+        try:
+            self.files = [file for file in files if file.stat().st_size]
+            self.ends = np.cumsum([len(_mapped(file)) for file in self.files], dtype=np.int64)
+        except OSError as error:
+            raise JobError(f"data: cannot read {error.filename}: {error.strerror}.") from None
+        self.size = int(self.ends[-1]) if self.files else 0
+        if self.size < shortest:
+            raise JobError(f"data holds {self.size} bytes, but one sequence takes {shortest} (seq_length + 1).")
+
+    def read(self, start: int, length: int) -> np.ndarray:
+        pieces = []
+        while length:
+            index = int(np.searchsorted(self.ends, start, side="right"))
+            pieces.append(_mapped(self.files[index])[start - self.ends[index] :][:length])
+            start, length = start + len(pieces[-1]), length - len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def sample(self, shape: tuple[int, ...], seed: tuple[int, ...]) -> torch.Tensor:
+        """Tokens whose last dimension is a random stretch of the text. They depend on the seed alone."""
+        starts = np.random.default_rng(seed).integers(self.size - shape[-1] + 1, size=math.prod(shape[:-1]))
+        return torch.from_numpy(np.stack([self.read(int(start), shape[-1]) for start in starts])).long().view(shape)

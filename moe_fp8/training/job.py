@@ -1,0 +1,125 @@
+"""A training job: a YAML file, and `key=value` overrides."""
+
+import difflib
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from ..checks import WIDTH_MULTIPLE
+from ..recipes import RECIPES
+
+Count = Annotated[int, Field(ge=1)]
+Width = Annotated[int, Field(ge=1, multiple_of=WIDTH_MULTIPLE)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class JobError(Exception):
+    """A mistake in a job, with a message for the person who wrote it."""
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    moe_fp8: str = "blockwise"
+
+    num_layers: Count = 2
+    hidden_size: Width = 128
+    num_attention_heads: Count = 4
+    num_experts: Count = 4
+    moe_ffn_hidden_size: Width = 128
+    moe_router_topk: Count = 2
+    moe_aux_loss_coeff: NonNegative = 0.01
+    activation: Literal["swiglu", "geglu", "gpt_oss", "gelu", "squared_relu"] = "swiglu"
+    bias: bool = False
+    transformer_impl: Literal["local", "transformer_engine"] = "local"
+
+    data: list[Path] = []
+    seq_length: Count = 128
+    micro_batch_size: Count = 4
+    micro_batches: Count = 2
+    steps: Count = 100
+    lr: Annotated[float, Field(gt=0)] = 3e-3
+    warmup_steps: Annotated[int, Field(ge=0)] = 10
+    weight_decay: NonNegative = 0.1
+    clip_grad: Annotated[float, Field(gt=0)] = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
+
+    expert_model_parallel_size: Count = 1
+    overlap_grad_reduce: bool = False
+    log: Path | None = None
+
+    @property
+    def uses_fp8(self) -> bool:
+        return self.moe_fp8 in RECIPES and any(RECIPES[self.moe_fp8].formats)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.field_name or ""
+        if name == "moe_fp8" and (value is None or value is False):
+            return "off"
+        if name == "data" and not isinstance(value, list):
+            return [] if value is None else [value]
+        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
+            raise ValueError("true and false are not values of this key")
+        return value.lower() if isinstance(value, str) and name != "log" else value
+
+    @field_validator("moe_fp8")
+    @classmethod
+    def _known_recipe(cls, value: str) -> str:
+        if value not in (*RECIPES, "off"):
+            raise ValueError(f"choose from: {', '.join(RECIPES)}, off")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Job":
+        if self.hidden_size % (2 * self.num_attention_heads):
+            raise ValueError("hidden_size / num_attention_heads must be an even number, for the rotary embedding")
+        if self.moe_router_topk > self.num_experts:
+            raise ValueError(f"moe_router_topk ({self.moe_router_topk}) exceeds num_experts ({self.num_experts})")
+        if self.num_experts % self.expert_model_parallel_size:
+            raise ValueError(f"expert_model_parallel_size must divide num_experts ({self.num_experts})")
+        return self
+
+
+def _parse(source: Path | str, where: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except (OSError, YAMLError, ValueError) as error:
+        raise JobError(f"Cannot read {where}: {error}") from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    key = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        similar = difflib.get_close_matches(key.lower(), Job.model_fields, n=1)
+        return f"unknown key {key!r}. " + (f"Did you mean {similar[0]!r}?" if similar else f"The keys are: {', '.join(Job.model_fields)}")
+    return f"{key} = {problem['input']!r}: {message}"
+
+
+def built_in_config() -> Path:
+    return Path(str(resources.files("moe_fp8") / "configs" / "tiny.yaml"))
+
+
+def load_job(config: Path, overrides: Sequence[str] = ()) -> Job:
+    fields = _parse(config, str(config))
+    if not isinstance(fields, dict):
+        raise JobError(f"{config} must hold `key: value` lines, but holds {'nothing' if fields is None else repr(fields)[:60]}.")
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise JobError(f"Expected key=value, not {override!r}.")
+        # Pydantic converts the text to the key's type. Only a list needs YAML.
+        fields[key] = _parse(value, override) if value.startswith("[") else value
+    try:
+        return Job.model_validate(fields)
+    except ValidationError as error:
+        raise JobError("\n  ".join([f"Bad job ({config}):", *map(_explain, error.errors())])) from None

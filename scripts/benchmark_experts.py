@@ -1,0 +1,91 @@
+"""Time forward + backward of the expert MLP, with the peers in the same run."""
+
+import gc
+import importlib.util
+import json
+import statistics
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from candidates import CANDIDATES, Candidate, Workload
+from rich.console import Console
+from rich.table import Table
+from timing import check_card, profile_ms, routed_counts, wall_ms, write_results
+
+Results = dict[str, dict[str, dict[str, Any]]]  # By workload, then candidate.
+
+
+def measure(candidate: Candidate, work: Workload) -> dict[str, Any]:
+    x, grad = (torch.randn(work.rows, work.hidden, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    inputs = x.requires_grad_(), routed_counts(work.rows, work.experts), torch.rand(work.rows).cuda().requires_grad_()
+
+    def step() -> None:
+        candidate.forward(*inputs).backward(grad)
+        for leaf in (x, inputs[2], *candidate.parameters):
+            leaf.grad = None
+
+    with candidate.context:
+        wall, (busy, kernels) = wall_ms(step), profile_ms(step)
+        before = torch.cuda.memory_allocated()
+        y = candidate.forward(*inputs)
+        held = torch.cuda.memory_allocated() - before - y.nbytes
+        y.backward(grad)
+    slowest = sorted(kernels.items(), key=lambda item: -item[1])[:7]
+    return {
+        "wall_ms": round(wall, 3),
+        "busy_ms": round(busy, 3),
+        "held_mib": round(held / 2**20, 1),
+        "kernels_ms": ", ".join(f"{name[:24]} {ms:.3f}" for name, ms in slowest),
+    }
+
+
+def ratios(results: Results) -> dict[str, dict[str, float]]:
+    """`blockwise` against the peers, by workload and as a geometric mean."""
+    table = {}
+    for workload, row in results.items():
+        if {"blockwise", "te-blockwise"} <= row.keys():
+            ours, theirs = row["blockwise"], row["te-blockwise"]
+            fastest = min(found["wall_ms"] for name, found in row.items() if name.startswith(("te-", "torch-")))
+            table[workload] = {
+                "speedup_over_te_busy": theirs["busy_ms"] / ours["wall_ms"],
+                "speedup_over_te_wall": theirs["wall_ms"] / ours["wall_ms"],
+                "speedup_over_fastest_peer": fastest / ours["wall_ms"],
+                "held_against_te": ours["held_mib"] / theirs["held_mib"],
+            }
+    if rows := list(table.values()):
+        table["geometric mean"] = {key: statistics.geometric_mean(row[key] for row in rows) for key in rows[0]}
+    return {name: {key: round(value, 3) for key, value in row.items()} for name, row in table.items()}
+
+
+def main(
+    out: Path = Path("runs/experts.json"),
+    workloads: Path = Path(__file__).with_name("workloads.json"),
+    candidate: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(CANDIDATES)}. Default: all.")] = None,
+) -> None:
+    names = candidate or list(CANDIDATES)
+    if unknown := set(names) - CANDIDATES.keys():
+        raise typer.BadParameter(f"{sorted(unknown)} are not among {list(CANDIDATES)}.", param_hint="--candidate")
+    if any(name.startswith("te-") for name in names) and not importlib.util.find_spec("transformer_engine"):
+        raise typer.BadParameter("The te- candidates need Transformer Engine. Install it, or name the others.")
+    console, health = Console(width=120), [check_card()]
+    results: Results = {}
+    for workload, fields in json.loads(workloads.read_bytes()).items():
+        work, results[workload] = Workload(**fields), {}
+        for name in names:
+            found = results[workload][name] = measure(CANDIDATES[name](work), work)
+            console.print(f"{workload:18} {name:19}", *(f"{key} {found[key]:<8}" for key in list(found)[:3]))
+            gc.collect()
+            torch.cuda.empty_cache()
+    summary = ratios(results)
+    write_results(out, [*health, check_card()], results=results, ratios=summary)
+    if summary:
+        table = Table("workload", *summary["geometric mean"])
+        for workload, row in summary.items():
+            table.add_row(workload, *(f"{value:.2f}" for value in row.values()))
+        console.print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,125 @@
+"""The expert MLPs that the benchmark compares. Each adds its weight gradients into FP32 buffers."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import moe_fp8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One GPU's share of a MoE layer, for one micro-batch."""
+
+    hidden: int
+    ffn: int
+    experts: int
+    rows: int
+    bias: bool = False
+
+
+class Candidate(NamedTuple):
+    forward: Callable[[Tensor, Tensor, Tensor], Tensor]  # x, counts on the host, probs
+    parameters: list[Tensor]
+    context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+
+
+def grouped_experts(work: Workload, recipe: str, cached: bool = True) -> Candidate:
+    experts = moe_fp8.GroupedExperts(
+        work.experts, work.hidden, work.ffn, bias=work.bias, recipe=recipe, device="cuda", dtype=torch.bfloat16
+    )
+    experts.sinks = {name: torch.zeros_like(value, dtype=torch.float32) for name, value in experts.named_parameters()}
+    return Candidate(experts, list(experts.parameters()), moe_fp8.reuse_weights(*[experts] * cached))
+
+
+@functools.cache
+def _start_megatron() -> None:
+    from megatron.core import parallel_state, tensor_parallel
+
+    from moe_fp8.integrations import megatron
+
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    megatron.enable()
+
+
+def megatron_experts(work: Workload, te_recipe: str | None = None, ours: str | None = None) -> Candidate:
+    """TEGroupedMLP with fused SwiGLU and, after the first call, cached FP8 weights. Or the plugin in its place."""
+    _start_megatron()
+    from megatron.core.fp8_utils import get_fp8_context
+    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.spec_utils import build_module
+
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=work.hidden,
+        num_attention_heads=16,
+        num_moe_experts=work.experts,
+        moe_ffn_hidden_size=work.ffn,
+        moe_grouped_gemm=True,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=True,
+        add_bias_linear=work.bias,
+        gradient_accumulation_fusion=True,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        fp8={None: None, "blockwise": "e4m3"}.get(te_recipe, "hybrid"),
+        fp8_recipe=te_recipe or "delayed",
+    )
+    config.moe_fp8 = ours
+    spec = get_moe_module_spec(use_te=ours is None, num_experts=work.experts, moe_grouped_gemm=ours is None)
+    experts = (spec(config=config) if callable(spec) else build_module(spec, config=config)).cuda().experts
+    for parameter in experts.parameters():
+        vars(parameter).update(main_grad=torch.zeros_like(parameter, dtype=torch.float32), grad_added_to_main_grad=False)
+
+    def forward(x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
+        with get_fp8_context(config):
+            return experts(x, counts, probs)[0]
+
+    return Candidate(forward, list(experts.parameters()), moe_fp8.reuse_weights(experts))
+
+
+@torch.compile(dynamic=True)
+def _swiglu(h: Tensor, probs: Tensor) -> Tensor:
+    gate, up = h.chunk(2, dim=1)
+    return (F.silu(gate) * up * probs[:, None]).to(h.dtype)
+
+
+def torch_bf16(work: Workload) -> Candidate:
+    """`torch._grouped_mm` around a compiled SwiGLU. It leaves the bias out, which favours it."""
+    shapes = (2 * work.ffn, work.hidden), (work.hidden, work.ffn)
+    weights = [(0.02 * torch.randn(work.experts, *shape, device="cuda")).bfloat16().requires_grad_() for shape in shapes]
+    for weight in weights:
+        total = torch.zeros_like(weight, dtype=torch.float32)
+
+        def accumulate(weight: Any, total: Tensor = total) -> None:
+            total.add_(weight.grad)
+
+        weight.register_post_accumulate_grad_hook(accumulate)
+
+    def forward(x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
+        ends = counts.cumsum(0).int().pin_memory().cuda(non_blocking=True)
+        return torch._grouped_mm(_swiglu(torch._grouped_mm(x, weights[0].mT, ends), probs), weights[1].mT, ends)
+
+    return Candidate(forward, weights)
+
+
+CANDIDATES: dict[str, Callable[[Workload], Candidate]] = {
+    "blockwise": functools.partial(grouped_experts, recipe="blockwise"),
+    "blockwise-uncached": functools.partial(grouped_experts, recipe="blockwise", cached=False),
+    "blockwise-megatron": functools.partial(megatron_experts, ours="blockwise"),
+    "bf16": functools.partial(grouped_experts, recipe="bf16"),
+    "te-blockwise": functools.partial(megatron_experts, te_recipe="blockwise"),
+    "te-tensorwise": functools.partial(megatron_experts, te_recipe="tensorwise"),
+    "te-bf16": megatron_experts,
+    "torch-bf16": torch_bf16,
+}

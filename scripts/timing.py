@@ -1,0 +1,73 @@
+"""Measure GPU work fairly."""
+
+import collections
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Step = Callable[[], object]
+HEALTHY_TFLOPS = 550  # Dense BF16 on an H100 or H200.
+
+
+def wall_ms(step: Step, seconds: float = 0.4) -> float:
+    """Median time of a step, host included, after an equal spell of the same load: a rested card runs faster."""
+
+    def span(repeats: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    span(2)
+    repeats = max(2, round(seconds / 5 / span(3)))
+    return 1000 * statistics.median([span(repeats) for _ in range(10)][5:])
+
+
+def profile_ms(step: Step, repeats: int = 3) -> tuple[float, dict[str, float]]:
+    """Return the time a step has any kernel running, which an infinitely fast host would reach, and each kernel's."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    busy = covered_until = 0.0
+    by_name: dict[str, float] = collections.defaultdict(float)
+    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+        start, end = kernel.time_range.start, kernel.time_range.end
+        busy += max(end, covered_until) - max(start, covered_until)
+        covered_until = max(end, covered_until)
+        by_name[kernel.name] += (end - start) / repeats / 1000
+    return busy / repeats / 1000, dict(by_name)
+
+
+def routed_counts(rows: int, experts: int) -> torch.Tensor:
+    """Unaligned counts within about 30% of the mean, as a balanced router gives."""
+    weights = 0.7 + 0.6 * torch.rand(experts, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    ends = (weights.cumsum(0) / weights.sum() * rows).round().long()
+    return ends.diff(prepend=ends.new_zeros(1))
+
+
+def check_card() -> int:
+    """Return dense BF16 TFLOP/s. A throttled Hopper card would distort every ratio, so it ends the run."""
+    x = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    tflops = round(2 * 8192**3 / wall_ms(lambda: x @ x.T) / 1e9)
+    if torch.cuda.get_device_capability() == (9, 0) and tflops < HEALTHY_TFLOPS:
+        raise SystemExit(f"This card runs dense BF16 at {tflops} TFLOP/s, below {HEALTHY_TFLOPS}. Discard this run.")
+    return tflops
+
+
+def write_results(path: Path, health: list[int], **results: Any) -> None:
+    installed = {found.name.lower().replace("_", "-"): found.version for found in metadata.distributions()}
+    versions = {name: installed.get(name) for name in ("torch", "triton", "megatron-core", "transformer-engine")}
+    machine = {"gpu": torch.cuda.get_device_name(), "python": platform.python_version(), **versions}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"machine": machine, "dense_bf16_tflops": health, **results}, indent=1) + "\n")

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from moe_fp8.integrations.megatron.cpu import emulate_cuda
+from moe_fp8.training.world import process_group
+
+if not torch.cuda.is_available():
+    emulate_cuda()
+
+from megatron.core import parallel_state
+
+from moe_fp8.integrations.megatron import enable
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_rank():
+    with process_group():
+        parallel_state.initialize_model_parallel()
+        enable()
+        yield
+        parallel_state.destroy_model_parallel()

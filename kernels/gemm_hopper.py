@@ -16,7 +16,6 @@ _CODES = gl.NVMMASharedLayout(128, 8, rank=2)
 _SCALES = gl.NVMMASharedLayout(0, 32, rank=1)
 _OUTPUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=3) for size in (2, 4)}
 _HALF_TILE = TILE // 2
-TUNE = dict(band=8, turns=1, a_regs=False, prefetch=0, lead=8, wide=0)
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,15 @@ class Shape:
     k_parts: int = 1
     add: bool = False
     stages: int = 4
-    band: int = 8
-    turns: int = 1
-    a_regs: bool = False
-    prefetch: int = 0
-    lead: int = 8
-    wide: int = 0
-    rotate: bool = False
 
     @property
     def weight_gradient(self) -> bool:
         return self.m > 0
+
+    @property
+    def band(self) -> int:
+        """Row tiles that are computed together. These are the best measured."""
+        return 8 if self.weight_gradient else 16
 
     @property
     def m_blocks(self) -> int:
@@ -121,12 +118,12 @@ def product(
     out = a.codes.new_empty((rows, n), dtype=dtype)
     if rows:  # A descriptor cannot be empty.
         stages = 4 if dtype.itemsize == 2 else 3  # Staging FP32 outputs takes the room of one stage.
-        shape = Shape(n // n_parts, k // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages, **TUNE)
+        shape = Shape(n // n_parts, k // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages)
         _launch(a, weights, (bias, probs, _row_window(out, n_parts)), schedule, shape)
     return out
 
 
 def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
     """See `gemm_portable.weight_gradient`."""
-    shape = Shape(x.codes.shape[1], m=grad.codes.shape[1], add=add, **TUNE)
+    shape = Shape(x.codes.shape[1], m=grad.codes.shape[1], add=add)
     _launch(grad, x, (None, None, address(out)), schedule, shape)

@@ -1,6 +1,7 @@
 """The passes over activations and gradients. Each reads its input once and writes all the copies asked for.
 
 `row_dots` is FP32 [blocks, rows] throughout: one partial dot product a row and block of columns.
+Warps, register caps and prefetch distances are the best measured on an H100. Any others give the same results.
 """
 
 import triton
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from .activation import Activation, gate_factor, up_factor
 from .layout import Copies, Operand, Schedule, count_blocks
-from .tile import Place, as_targets, load_per_row, load_tile, locate, within, write_copies
+from .tile import Place, as_targets, load_per_row, load_tile, locate, prefetch_tile, within, write_copies
 
-TUNE = dict(q=4, t=4, a=8, b=8, split=1, maxnreg=None)
-_jit = triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["probs", "row_dots"])
+TUNE = dict(b=50)
+_kernel = triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["probs", "row_dots"])
 
 
 @triton.jit
@@ -21,7 +22,7 @@ def _store_row_dots(row_dots: tl.tensor, products: tl.tensor, place: Place, rows
     tl.store(target, tl.sum(products, 1, keep_dims=True), place.rows[:, None] < place.count)
 
 
-@_jit
+@_kernel
 def _quantize(
     x: tl.tensor,
     tiles: tl.tensor,
@@ -33,9 +34,10 @@ def _quantize(
     WIDTH: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    place = locate(tiles, WIDTH, WARPS)
+    place = locate(tl.program_id(0), tl.num_programs(0), tiles, WIDTH, WARPS)
     if place.count > 0:
         values = load_tile(x, place, 0, WIDTH, 1)
+        prefetch_tile(x, place, rows, 0, WIDTH, 1, 160)
         if row_dots is not None:
             cols = place.cols[None, :]
             own_bias = tl.load(bias + place.expert * WIDTH + cols, within(cols, WIDTH), other=0.0)
@@ -56,27 +58,33 @@ def quantize(
 ) -> None:
     """Write copies of `x`. `probs` weight the column sums; `row_dots` gets each row times its expert's `bias`."""
     rows, width = x.shape
-    warps = TUNE["q"]
     grid = (schedule.capacity * count_blocks(width),)
-    _quantize[grid](x, schedule.tiles, as_targets(out), probs, bias, row_dots, rows, width, warps, num_warps=warps, maxnreg=TUNE["maxnreg"])
+    _quantize[grid](x, schedule.tiles, as_targets(out), probs, bias, row_dots, rows, width, WARPS=4, num_warps=4)
 
 
-@triton.jit
+@_kernel
 def _requantize(
-    codes: tl.tensor, scales: tl.tensor, tiles: tl.tensor, targets: tl.tuple, WIDTH: tl.constexpr, WARPS: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tiles: tl.tensor,
+    targets: tl.tuple,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
-    place = locate(tiles, WIDTH, WARPS)
+    place = locate(tl.program_id(0), tl.num_programs(0), tiles, WIDTH, WARPS)
     if place.count > 0:
         row_scales = load_per_row(scales + (place.block * place.tiles + place.tile) * 128, place)
-        write_copies(load_tile(codes, place, 0, WIDTH, 1) * row_scales, targets, place, 0, WIDTH, 1, WARPS)
+        values = load_tile(codes, place, 0, WIDTH, 1)
+        prefetch_tile(codes, place, rows, 0, WIDTH, 1, 300)
+        write_copies(values * row_scales, targets, place, 0, WIDTH, 1, WARPS)
 
 
 def requantize(x: Operand, schedule: Schedule, out: Copies) -> None:
     """Write copies of a matrix that is held row-wise, with one scale a vector."""
-    width = x.codes.shape[1]
-    warps = TUNE["t"]
+    rows, width = x.codes.shape
     grid = (schedule.capacity * count_blocks(width),)
-    _requantize[grid](x.codes, x.scales, schedule.tiles, as_targets(out), width, warps, num_warps=warps, maxnreg=TUNE["maxnreg"])
+    _requantize[grid](x.codes, x.scales, schedule.tiles, as_targets(out), rows, width, WARPS=4, num_warps=4)
 
 
 @triton.jit
@@ -86,7 +94,7 @@ def _times_probs(values: tl.tensor, probs: tl.tensor, place: Place) -> tl.tensor
     return values
 
 
-@_jit
+@_kernel
 def _activate(
     h: tl.tensor,
     probs: tl.tensor,
@@ -97,7 +105,7 @@ def _activate(
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    place = locate(tiles, WIDTH, WARPS)
+    place = locate(tl.program_id(0), tl.num_programs(0), tiles, WIDTH, WARPS)
     if place.count > 0:
         values = gate_factor(load_tile(h, place, 0, WIDTH, PARTS), ACTIVATION)[0]
         if PARTS == 2:
@@ -109,31 +117,11 @@ def activate(h: Tensor, probs: Tensor | None, activation: Activation, schedule: 
     """Write copies of `activation(h) * probs`."""
     parts = activation.parts
     width = h.shape[1] // parts
-    warps = TUNE["a"]
     grid = (schedule.capacity * count_blocks(width),)
-    _activate[grid](h, probs, schedule.tiles, as_targets(out), activation, width, parts, warps, num_warps=warps, maxnreg=TUNE["maxnreg"])
+    _activate[grid](h, probs, schedule.tiles, as_targets(out), activation, width, parts, WARPS=16, num_warps=16, maxnreg=64)
 
 
-@triton.jit
-def _backward_job(grad, h, probs, place, h_targets, output_targets, row_dots, rows, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, WARPS: tl.constexpr, OUTPUT: tl.constexpr, GATE: tl.constexpr, UP: tl.constexpr):
-    incoming = load_tile(grad, place, 0, WIDTH, 1)
-    gate, gate_slope = gate_factor(load_tile(h, place, 0, WIDTH, PARTS), ACTIVATION)
-    output = gate
-    if PARTS == 2:
-        up, up_slope = up_factor(load_tile(h, place, 1, WIDTH, PARTS), ACTIVATION)
-        output, gate_slope = gate * up, gate_slope * up
-    scaled = _times_probs(incoming, probs, place)
-    if OUTPUT:
-        if row_dots is not None:
-            _store_row_dots(row_dots, incoming * output, place, rows)
-        write_copies(_times_probs(output, probs, place), output_targets, place, 0, WIDTH, 1, WARPS)
-    if GATE:
-        write_copies(scaled * gate_slope, h_targets, place, 0, WIDTH, PARTS, WARPS)
-    if UP and PARTS == 2:
-        write_copies(scaled * gate * up_slope, h_targets, place, 1, WIDTH, PARTS, WARPS)
-
-
-@_jit
+@_kernel
 def _activate_backward(
     grad: tl.tensor,
     h: tl.tensor,
@@ -147,19 +135,31 @@ def _activate_backward(
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
-    SPLIT: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
-    place = locate(tiles, WIDTH, WARPS, SPLIT)
-    if place.count > 0:
-        job = tl.program_id(0) % SPLIT
-        if SPLIT == 1:
-            _backward_job(grad, h, probs, place, h_targets, output_targets, row_dots, rows, ACTIVATION, WIDTH, PARTS, WARPS, True, True, True)
-        elif job == 0:
-            _backward_job(grad, h, probs, place, h_targets, output_targets, row_dots, rows, ACTIVATION, WIDTH, PARTS, WARPS, False, True, False)
-        elif job == 1:
-            _backward_job(grad, h, probs, place, h_targets, output_targets, row_dots, rows, ACTIVATION, WIDTH, PARTS, WARPS, True, False, SPLIT == 2)
-        elif SPLIT == 3:
-            _backward_job(grad, h, probs, place, h_targets, output_targets, row_dots, rows, ACTIVATION, WIDTH, PARTS, WARPS, False, False, True)
+    """Neighbouring programs share a tile's inputs through L2: one for each part of h's gradient, one for the output.
+
+    One program for all would hold three tiles in registers, and be alone on its multiprocessor.
+    """
+    place = locate(tl.program_id(0) // (PARTS + 1), tl.num_programs(0) // (PARTS + 1), tiles, WIDTH, WARPS)
+    for JOB in tl.static_range(PARTS + 1):
+        if (tl.program_id(0) % (PARTS + 1) == JOB) & (place.count > 0):
+            incoming = load_tile(grad, place, 0, WIDTH, 1)
+            gate, gate_slope = gate_factor(load_tile(h, place, 0, WIDTH, PARTS), ACTIVATION)
+            up, up_slope = 1.0, 0.0
+            if PARTS == 2:
+                up, up_slope = up_factor(load_tile(h, place, 1, WIDTH, PARTS), ACTIVATION)
+            if JOB < PARTS:
+                if AHEAD:
+                    prefetch_tile(h, place, rows, JOB, WIDTH, PARTS, AHEAD)
+                slope = gate_slope * up if JOB == 0 else gate * up_slope
+                write_copies(_times_probs(incoming, probs, place) * slope, h_targets, place, JOB, WIDTH, PARTS, WARPS)
+            else:
+                if AHEAD:
+                    prefetch_tile(grad, place, rows, 0, WIDTH, 1, AHEAD)
+                if row_dots is not None:
+                    _store_row_dots(row_dots, incoming * (gate * up), place, rows)
+                write_copies(_times_probs(gate * up, probs, place), output_targets, place, 0, WIDTH, 1, WARPS)
 
 
 def activate_backward(
@@ -176,10 +176,9 @@ def activate_backward(
 
     `row_dots` gets the gradient of `probs`.
     """
-    rows, width = grad.shape
-    warps, split = TUNE["b"], TUNE["split"]
-    grid = (schedule.capacity * count_blocks(width) * split,)
-    targets = as_targets(grad_h), as_targets(output)
+    (rows, width), parts = grad.shape, activation.parts
+    grid = (schedule.capacity * count_blocks(width) * (parts + 1),)
+    outputs = as_targets(grad_h), as_targets(output), row_dots
     _activate_backward[grid](
-        grad, h, probs, schedule.tiles, *targets, row_dots, rows, activation, width, activation.parts, warps, split, num_warps=warps, maxnreg=TUNE["maxnreg"]
+        grad, h, probs, schedule.tiles, *outputs, rows, activation, width, parts, WARPS=8, AHEAD=TUNE["b"], num_warps=8, maxnreg=128
     )

@@ -1,9 +1,10 @@
 """What every quantizing kernel does with its 128 x 128 tile: find it, load it, scale it and write its copies."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from .layout import Copies, Operand, Scaling
 
@@ -22,22 +23,29 @@ class Place(NamedTuple):
     inside: tl.tensor
 
 
-class Target(NamedTuple):
-    """An `Operand` as a kernel argument."""
+class Targets(NamedTuple):
+    """`Copies` as one kernel argument. It is flat, since Triton 3.6 loses the constants of a nested tuple."""
 
-    codes: object
-    scales: object
-    per_tile: tl.constexpr
+    row_codes: Any
+    row_scales: Any
+    row_per_tile: tl.constexpr
+    column_codes: Any
+    column_scales: Any
+    column_per_tile: tl.constexpr
+    column_sums: Any
 
 
-def as_target(operand: Operand | None) -> Target | None:
-    return None if operand is None else Target(*operand[:2], tl.constexpr(operand.scaling is Scaling.TILE))
+_FLAGS = {flag: tl.constexpr(flag) for flag in (False, True)}
 
 
-def as_targets(copies: Copies) -> tuple[object, ...]:
-    """The arguments of `write_copies`. An unquantized matrix serves in both roles, and is written once."""
+def as_targets(copies: Copies) -> Targets:
+    def fields(operand: Operand | None) -> tuple[Tensor | None, Tensor | None, tl.constexpr]:
+        codes, scales, scaling = operand or (None, None, None)
+        return codes, scales, _FLAGS[scaling is Scaling.TILE]
+
     rowwise, columnwise, column_sums = copies
-    return as_target(rowwise), as_target(None if columnwise is rowwise else columnwise), column_sums
+    # An unquantized matrix serves in both roles, and is written once.
+    return Targets(*fields(rowwise), *fields(None if columnwise is rowwise else columnwise), column_sums)
 
 
 @triton.jit
@@ -57,28 +65,36 @@ def tile_cols(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pack_codes(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Round two FP32 values to E4M3, and return them as the low bytes of a word.
+
+    Written with casts and shifts this takes several times the instructions, and Triton 3.6 gets one byte in 16 wrong.
+    """
+    ROUND: tl.constexpr = "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, $2, $1; cvt.u32.u16 $0, pair; }"
+    return tl.inline_asm_elementwise(ROUND, "=r,f,f", [low, high], tl.uint32, is_pure=True, pack=1)
+
+
+@triton.jit
 def store_transposed(slab: tl.tensor, scaled: tl.tensor, real_cols: tl.tensor, WARPS: tl.constexpr) -> None:
-    """Write a tile whose rows are in the order of `tile_rows` as [128 columns, 128 rows]."""
-    # Four rows make a word within one thread. Given bytes, the compiler transposes the input instead,
-    # and does all the arithmetic a second time.
-    even, odd = scaled.reshape(16 // WARPS, 2, 2, 2 * WARPS, 128).permute(0, 3, 4, 1, 2).split()
-    # The hardware converts two neighbouring registers at once, and `join` makes two rows neighbours.
-    pairs = tl.join(even, odd).to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.uint32)
-    words = tl.sum(pairs.reshape(16 // WARPS, 2 * WARPS, 128, 4) << (8 * tl.arange(0, 4))[None, None, None, :], 3)
+    """Round a tile whose rows are in the order of `tile_rows`, and write it as [128 columns, 128 rows]."""
+    even, odd = scaled.reshape(16 // WARPS, 2, 2, 2 * WARPS, 128).permute(0, 1, 3, 4, 2).split()
+    # Four rows make a word. The compiler moves no change of layout across a sum; without one, it would transpose
+    # the input instead, and do all the arithmetic a second time.
+    words = tl.sum(pack_codes(even, odd) << (16 * tl.arange(0, 2))[None, :, None, None], 1)
     offsets = tl.arange(0, 128)[:, None] * 32 + tl.arange(0, 32)[None, :]
     tl.store(slab.to(tl.pointer_type(tl.uint32)) + offsets, words.permute(2, 1, 0).reshape(128, 32), real_cols[:, None])
 
 
 @triton.jit
-def locate(tiles: tl.tensor, WIDTH: tl.constexpr, WARPS: tl.constexpr, SPLIT: tl.constexpr = 1) -> Place:
+def locate(index: tl.tensor, total: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr, WARPS: tl.constexpr) -> Place:
+    """Find tile `index` of `total`, counting along the columns first."""
     BLOCKS: tl.constexpr = (WIDTH + 127) // 128
-    tile, block = tl.program_id(0) // SPLIT // BLOCKS, tl.program_id(0) // SPLIT % BLOCKS
-    expert, first_row, count = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+    tile, block = index // BLOCKS, index % BLOCKS
+    record = tiles + 3 * tile
+    expert, first_row, count = tl.load(record), tl.load(record + 1).to(tl.int64), tl.load(record + 2)
     rows, cols = tile_rows(WARPS), tile_cols(block)
     inside = (rows < count)[:, None] & within(cols, WIDTH)[None, :]
-    return Place(
-        tile.to(tl.int64), tl.num_programs(0) // SPLIT // BLOCKS, expert, first_row.to(tl.int64), count, block, rows, cols, inside
-    )
+    return Place(tile.to(tl.int64), total // BLOCKS, expert, first_row, count, block, rows, cols, inside)
 
 
 @triton.jit
@@ -99,6 +115,34 @@ def tile_pointers(matrix: tl.tensor, place: Place, part: tl.tensor, WIDTH: tl.co
 @triton.jit
 def load_tile(matrix: tl.tensor, place: Place, part: tl.tensor, WIDTH: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
     return tl.load(tile_pointers(matrix, place, part, WIDTH, PARTS), place.inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def prefetch(lines: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_tile(
+    matrix: tl.tensor,
+    place: Place,
+    rows: tl.tensor,
+    part: tl.tensor,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """Bring into L2 about the tile that is `AHEAD` of this one.
+
+    A tile fills the registers, so too few programs run at once to hide memory's latency. About 5 MB ahead is best:
+    at twice that, lines are evicted before they are read.
+    """
+    BLOCKS: tl.constexpr = (WIDTH + 127) // 128
+    LINES: tl.constexpr = matrix.dtype.element_ty.primitive_bitwidth // 8  # Of 128 bytes, in one row of a tile.
+    index, block = tl.arange(0, 128 * LINES), place.block + AHEAD
+    row = tl.minimum(place.first_row + block // BLOCKS * 128 + index // LINES, rows - 1)
+    col = tl.minimum(block % BLOCKS * 128 + index % LINES * (128 // LINES), WIDTH - 1)
+    prefetch(matrix + (row * PARTS + part) * WIDTH + col)
 
 
 @triton.jit
@@ -148,27 +192,27 @@ def write_copies(
     slab_row = (place.tile * PARTS + part) * WIDTH
     cols = place.cols[None, :]
 
-    if targets[0] is not None:
-        pointers = tile_pointers(targets[0].codes, place, part, WIDTH, PARTS)
-        if targets[0].scales is None:
+    if targets.row_codes is not None:
+        pointers = tile_pointers(targets.row_codes, place, part, WIDTH, PARTS)
+        if targets.row_scales is None:
             tl.store(pointers, values, place.inside)
         else:
-            multiplier, scale = block_scale(values, 1, targets[0].per_tile)
+            multiplier, scale = block_scale(values, 1, targets.row_per_tile)
             tl.store(pointers, (values * multiplier).to(tl.float8e4nv), place.inside)
             slot = block * place.tiles + place.tile
-            if targets[0].per_tile:
-                tl.store(targets[0].scales + slot, scale)
+            if targets.row_per_tile:
+                tl.store(targets.row_scales + slot, scale)
             else:
-                tl.store(targets[0].scales + slot * 128 + place.rows[:, None], scale)
+                tl.store(targets.row_scales + slot * 128 + place.rows[:, None], scale)
 
-    if targets[2] is not None:
+    if targets.column_sums is not None:
         weighted = values if row_weights is None else values * row_weights
-        tl.store(targets[2] + slab_row + cols, tl.sum(weighted, 0, keep_dims=True), within(cols, WIDTH))
+        tl.store(targets.column_sums + slab_row + cols, tl.sum(weighted, 0, keep_dims=True), within(cols, WIDTH))
 
-    if targets[1] is not None:
-        column_multiplier, column_scale = block_scale(values, 0, targets[1].per_tile)
-        store_transposed(targets[1].codes + (slab_row + place.block * 128) * 128, values * column_multiplier, within(place.cols, WIDTH), WARPS)
-        if targets[1].per_tile:
-            tl.store(targets[1].scales + place.tile * (PARTS * BLOCKS) + block, column_scale)
+    if targets.column_codes is not None:
+        column_multiplier, column_scale = block_scale(values, 0, targets.column_per_tile)
+        store_transposed(targets.column_codes + (slab_row + place.block * 128) * 128, values * column_multiplier, within(place.cols, WIDTH), WARPS)
+        if targets.column_per_tile:
+            tl.store(targets.column_scales + place.tile * (PARTS * BLOCKS) + block, column_scale)
         else:
-            tl.store(targets[1].scales + slab_row + cols, column_scale, within(cols, WIDTH))
+            tl.store(targets.column_scales + slab_row + cols, column_scale, within(cols, WIDTH))

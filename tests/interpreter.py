@@ -5,7 +5,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moe_fp8.kernels.tile import max_or_nan
+from moe_fp8.kernels import tile
 
 DTYPES = {
     tl.float8e4nv: torch.float8_e4m3fn,
@@ -24,6 +24,12 @@ def convert_float(values, source, target, rounding_mode):
     return raw.view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
 
 
+def pack_codes(*values):
+    """The interpreter runs no assembly."""
+    low, high = (value.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.uint32) for value in values)
+    return low | high << 8
+
+
 def correct():
     generic_reduce, patch_tensor = interpreter.ReduceOps.generic_reduce, interpreter._patch_lang_tensor
 
@@ -33,8 +39,9 @@ def correct():
         tensor.__index__ = lambda self: self.handle.data.item()
 
     def reduce(self, inputs):
-        return self.min_max(inputs[0], np.max) if self.combine_fn is max_or_nan else generic_reduce(self, inputs)
+        return self.min_max(inputs[0], np.max) if self.combine_fn is tile.max_or_nan else generic_reduce(self, inputs)
 
+    tile.pack_codes, tile.prefetch = pack_codes, lambda lines: None
     interpreter._convert_float = convert_float
     interpreter.ReduceOps.generic_reduce = reduce
     interpreter._patch_lang_tensor = patch_tensor_for_loops

@@ -57,7 +57,7 @@ def make_config(job: Job) -> TransformerConfig:
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=with_te,
         moe_permute_fusion=with_te,
-        gradient_accumulation_fusion=with_te,
+        gradient_accumulation_fusion=False,  # The output layer would need apex.
         transformer_impl=job.transformer_impl,
         expert_model_parallel_size=job.expert_model_parallel_size,
         bf16=True,

@@ -1,0 +1,114 @@
+"""Compile, for a GPU that need not be there, every kernel that the public functions launch on it.
+
+Run as a program, since the interpreter that the other tests use is a process-wide switch. Prints one JSON line
+for each kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import moe_fp8
+from moe_fp8 import backends
+from moe_fp8.activations import ACTIVATIONS
+from moe_fp8.kernels import gemm_hopper
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", int(architecture.removeprefix("sm")), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+
+def disassemble(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+    return {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
+
+
+def main_loops(instructions):
+    """The innermost loops that hold tensor-core instructions. A loop ends in a conditional branch backwards."""
+    loops = []
+    for end, text in instructions.items():
+        if (branch := re.match(r"@.* BRA.* 0x([0-9a-f]+)", text)) and (start := int(branch[1], 16)) < end:
+            body = [line for address, line in instructions.items() if start <= address <= end]
+            if any("MMA" in line for line in body):
+                loops.append((start, end, body))
+    return [body for start, end, body in loops if not any(start <= s and e < end for s, e, _ in loops)]
+
+
+def describe(kernel):
+    found = {"name": kernel.name, "shared": kernel.metadata.shared}
+    if kernel.metadata.target.arch == 90:
+        loops = main_loops(disassemble(kernel))
+        found["main_loops"] = len(loops)
+        found["main_loop_spills"] = sum(bool(re.search(r"\b(STL|LDL)", line)) for loop in loops for line in loop)
+        # ptxas answers a hazard by waiting after every instruction, not after every product of four.
+        found["waits"] = sum("WARPGROUP.DEPBAR" in line for loop in loops for line in loop)
+        found["products"] = sum("QGMMA" in line for loop in loops for line in loop)
+    return found
+
+
+def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, **options):
+    experts = moe_fp8.GroupedExperts(3, hidden, ffn, dtype=dtype, **options)
+    if sinks:
+        for name, value in experts.named_parameters():
+            buffer = torch.empty(4, *value.shape[1:], dtype=sinks)
+            experts.sinks[name] = [buffer[0], buffer[1], buffer[3]]
+    x, probs = torch.empty(9, hidden, dtype=dtype, requires_grad=True), torch.empty(9, requires_grad=True)
+    experts(x, [2, 3, 4], probs).sum().backward()
+    with moe_fp8.reuse_weights(experts):
+        experts(x, [2, 3, 4])
+
+
+def main(architecture, portable):
+    kernels, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        kernels[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    JITFunction.run = compile_only
+    backends.architecture = lambda device: architecture
+    gemm_hopper._multiprocessors = lambda device: 132
+    torch.Tensor.is_cpu = False  # Counts on the device take one more kernel.
+    moe_fp8.kernels.members.upload = lambda values, device: values
+    moe_fp8.kernels.layout.Schedule.row_ends = lambda self: torch.tensor([2, 5, 9], dtype=torch.int32)
+    if portable:
+        backends.SUPPORT["blockwise"][architecture] = backends.PORTABLE
+
+    step(256, 128, recipe="bf16")
+    if architecture in backends.SUPPORT["blockwise"]:
+        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss")
+        group = moe_fp8.GroupedTensor(torch.empty(9, 150), [9])
+        moe_fp8.grouped_quantize(group, "blockwise_2d", columnwise=True, dbias=True)
+    if architecture == "sm90":
+        step(2048, 768, sinks=torch.bfloat16)
+        step(160, 64, dtype=torch.float32, bias=True)
+        step(256, 256, dtype=torch.float16)
+        for activation in [*ACTIVATIONS, moe_fp8.Activation("silu", True, soft_clamp=4.0, up_soft_clamp=25.0)]:
+            step(2048, 768, activation=activation)
+    for kernel in kernels.values():
+        print(json.dumps(describe(kernel)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], "portable" in sys.argv[2:])

@@ -1,0 +1,44 @@
+"""Every kernel compiles for every GPU that the support table names."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moe_fp8.backends import SUPPORT
+
+PASSES = {"_schedule", "_zero_tail", "_activate", "_activate_backward"}
+FP8_PASSES = {"_quantize", "_requantize", "_quantize_weights", "_sum_tiles"}
+SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm103": 227}  # The others have 99.
+
+
+def compile_all(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_all", *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED_KIB.get(arguments[0], 99)
+    return kernels
+
+
+@pytest.mark.parametrize("architecture", sorted(SUPPORT["bf16"].keys() - {"cpu", "sm90"}))
+def test_other_gpus(architecture):
+    fp8 = FP8_PASSES | {"_product", "_weight_gradient"} if architecture in SUPPORT["blockwise"] else set()
+    assert {kernel["name"] for kernel in compile_all(architecture)} == PASSES | fp8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"), [([], {"gemm"}), (["portable"], {"_product", "_weight_gradient"})], ids=["gluon", "portable"]
+)
+def test_hopper_main_loops_neither_spill_nor_stall(arguments, names):
+    kernels = compile_all("sm90", *arguments)
+    assert {kernel["name"] for kernel in kernels} == PASSES | FP8_PASSES | names
+    gemms = [kernel for kernel in kernels if kernel["name"] in names]
+    assert sum(bool(kernel["main_loops"]) for kernel in gemms) > len(gemms) / 2  # A short reduction is unrolled.
+    for kernel in gemms:
+        assert kernel["main_loop_spills"] == 0, kernel
+        assert 4 * kernel["waits"] <= kernel["products"], kernel

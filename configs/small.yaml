@@ -8,9 +8,9 @@ num_experts: 16
 moe_ffn_hidden_size: 1024
 moe_router_topk: 4
 
-seq_length: 512
-micro_batch_size: 32
+seq_length: 128
+micro_batch_size: 64
 micro_batches: 2
 steps: 300
-lr: 4e-4
-warmup_steps: 30
+lr: 2e-4
+warmup_steps: 50

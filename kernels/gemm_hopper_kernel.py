@@ -140,7 +140,9 @@ def _pass_turn(HALF: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _start_product(ring: Ring, stage: gl.tensor, scratch: gl.tensor, SIDE: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
+def _start_product(
+    ring: Ring, stage: gl.tensor, scratch: gl.tensor, SIDE: gl.constexpr, HALF: gl.constexpr
+) -> gl.tensor:
     """The warpgroups take turns. Started together, their products would end together and leave a gap."""
     a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).slice(SIDE * 128, 128)
     _await_turn(HALF)
@@ -164,7 +166,9 @@ def _load_b_scales(b_scales: gl.tensor, work: Work, step: gl.tensor, S: gl.const
 
 
 @gluon.jit
-def _initial(bias: gl.tensor, probs: gl.tensor, work: Work, block: gl.tensor, HALF: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _initial(
+    bias: gl.tensor, probs: gl.tensor, work: Work, block: gl.tensor, HALF: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
     """An accumulator's first value: zero, or the bias."""
     total = gl.zeros((64, 128), gl.float32, MMA)
     if bias is not None:
@@ -199,7 +203,9 @@ def _store_rows(
 
 
 @gluon.jit
-def _store_gradient(out: gl.tuple, values: gl.tensor, work: Work, block: gl.tensor, HALF: gl.constexpr, S: gl.constexpr) -> None:
+def _store_gradient(
+    out: gl.tuple, values: gl.tensor, work: Work, block: gl.tensor, HALF: gl.constexpr, S: gl.constexpr
+) -> None:
     if out.table is None:  # As in `members.member`, which Gluon cannot call.
         offset = work.expert.to(gl.int64) * out.stride
     else:

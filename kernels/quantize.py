@@ -12,7 +12,6 @@ from .activation import Activation, gate_factor, up_factor
 from .layout import Copies, Operand, Schedule, count_blocks
 from .tile import Place, as_targets, load_per_row, load_tile, locate, prefetch_tile, within, write_copies
 
-TUNE = dict(b=50)
 _kernel = triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["probs", "row_dots"])
 
 
@@ -118,7 +117,9 @@ def activate(h: Tensor, probs: Tensor | None, activation: Activation, schedule: 
     parts = activation.parts
     width = h.shape[1] // parts
     grid = (schedule.capacity * count_blocks(width),)
-    _activate[grid](h, probs, schedule.tiles, as_targets(out), activation, width, parts, WARPS=16, num_warps=16, maxnreg=64)
+    _activate[grid](
+        h, probs, schedule.tiles, as_targets(out), activation, width, parts, WARPS=16, num_warps=16, maxnreg=64
+    )
 
 
 @_kernel
@@ -135,7 +136,6 @@ def _activate_backward(
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
     WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """Neighbouring programs share a tile's inputs through L2: one for each part of h's gradient, one for the output.
 
@@ -150,13 +150,11 @@ def _activate_backward(
             if PARTS == 2:
                 up, up_slope = up_factor(load_tile(h, place, 1, WIDTH, PARTS), ACTIVATION)
             if JOB < PARTS:
-                if AHEAD:
-                    prefetch_tile(h, place, rows, JOB, WIDTH, PARTS, AHEAD)
+                prefetch_tile(h, place, rows, JOB, WIDTH, PARTS, 50)
                 slope = gate_slope * up if JOB == 0 else gate * up_slope
                 write_copies(_times_probs(incoming, probs, place) * slope, h_targets, place, JOB, WIDTH, PARTS, WARPS)
             else:
-                if AHEAD:
-                    prefetch_tile(grad, place, rows, 0, WIDTH, 1, AHEAD)
+                prefetch_tile(grad, place, rows, 0, WIDTH, 1, 50)
                 if row_dots is not None:
                     _store_row_dots(row_dots, incoming * (gate * up), place, rows)
                 write_copies(_times_probs(gate * up, probs, place), output_targets, place, 0, WIDTH, 1, WARPS)
@@ -180,5 +178,5 @@ def activate_backward(
     grid = (schedule.capacity * count_blocks(width) * (parts + 1),)
     outputs = as_targets(grad_h), as_targets(output), row_dots
     _activate_backward[grid](
-        grad, h, probs, schedule.tiles, *outputs, rows, activation, width, parts, WARPS=8, AHEAD=TUNE["b"], num_warps=8, maxnreg=128
+        grad, h, probs, schedule.tiles, *outputs, rows, activation, width, parts, WARPS=8, num_warps=8, maxnreg=128
     )

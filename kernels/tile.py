@@ -107,7 +107,9 @@ def within(index: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_pointers(matrix: tl.tensor, place: Place, part: tl.tensor, WIDTH: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+def tile_pointers(
+    matrix: tl.tensor, place: Place, part: tl.tensor, WIDTH: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
     corner = matrix + (place.first_row * PARTS + part) * WIDTH
     return corner + place.rows[:, None] * (PARTS * WIDTH) + place.cols[None, :]
 
@@ -211,7 +213,12 @@ def write_copies(
 
     if targets.column_codes is not None:
         column_multiplier, column_scale = block_scale(values, 0, targets.column_per_tile)
-        store_transposed(targets.column_codes + (slab_row + place.block * 128) * 128, values * column_multiplier, within(place.cols, WIDTH), WARPS)
+        store_transposed(
+            targets.column_codes + (slab_row + place.block * 128) * 128,
+            values * column_multiplier,
+            within(place.cols, WIDTH),
+            WARPS,
+        )
         if targets.column_per_tile:
             tl.store(targets.column_scales + place.tile * (PARTS * BLOCKS) + block, column_scale)
         else:

@@ -36,10 +36,15 @@ def _quantize_weights(
     scaled = values * multiplier
     if codes is not None:
         block = ((expert * K_BLOCKS + k) * N_BLOCKS + n).to(tl.int64)
-        tl.store(codes + block * (128 * 128) + tl.max_contiguous(rows * 128 + tl.arange(0, 128)[None, :], (1, 8)), scaled.to(tl.float8e4nv))
+        tl.store(
+            codes + block * (128 * 128) + tl.max_contiguous(rows * 128 + tl.arange(0, 128)[None, :], (1, 8)),
+            scaled.to(tl.float8e4nv),
+        )
         tl.store(scales + block, scale)
     if transposed_codes is not None:
-        store_transposed(transposed_codes + index.to(tl.int64) * (128 * 128), scaled, tl.full((128,), 1, tl.int1), WARPS)
+        store_transposed(
+            transposed_codes + index.to(tl.int64) * (128 * 128), scaled, tl.full((128,), 1, tl.int1), WARPS
+        )
         tl.store(transposed_scales + index, scale)
 
 

@@ -1,7 +1,7 @@
 """The `moe-fp8` command."""
 
+import collections
 import importlib.util
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ from .backends import UnsupportedDevice
 from .training.corpus import Corpus
 from .training.job import Job, JobError, built_in_config, load_job
 from .training.report import Step, follow, open_log
-from .training.world import process_group
+from .training.world import process_group, rank_and_size
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 console = Console(markup=False, highlight=False)
@@ -45,36 +45,29 @@ def train(
 
 
 def _train(job: Job, name: str) -> None:
-    corpus = Corpus(job.data, job.seq_length + 1)
+    corpus, (rank, ranks) = Corpus(job.data, job.seq_length + 1), rank_and_size()
+    if ranks % job.expert_model_parallel_size:
+        raise JobError(f"expert_model_parallel_size must divide the number of ranks, which is {ranks}.")
     if importlib.util.find_spec("megatron") is None:
         raise JobError("Training needs megatron-core. Install moe-fp8 with its `megatron` extra.")
+    if rank:
+        collections.deque(_steps(job, corpus), maxlen=0)
+        return
+    with open_log(job, name) as log:
+        if not torch.cuda.is_available():
+            console.print("No GPU found: training on the CPU" + (", with FP8 emulated." if job.uses_fp8 else "."))
+        follow(_steps(job, corpus), job.steps, log, console)
+
+
+def _steps(job: Job, corpus: Corpus) -> Iterator[Step]:
     # Megatron warns many times of libraries and models that the job does not use, and calls deprecated collectives.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
     with process_group():
-        ranks, leads = torch.distributed.get_world_size(), torch.distributed.get_rank() == 0
-        if ranks % job.expert_model_parallel_size:
-            raise JobError(f"expert_model_parallel_size must divide the number of ranks, which is {ranks}.")
         if not torch.cuda.is_available():
             from .integrations.megatron.cpu import emulate_cuda
 
             emulate_cuda()
-            if leads:
-                console.print("No GPU found: training on the CPU" + (", with FP8 emulated." if job.uses_fp8 else "."))
-        from .integrations.megatron.trainer import Trainer, start_megatron
+        from .integrations.megatron.trainer import run
 
-        start_megatron(job)
-        trainer = Trainer(job, corpus)
-
-        def steps() -> Iterator[Step]:
-            for number in range(1, job.steps + 1):
-                step = trainer.step(number)
-                if not math.isfinite(step.loss + step.grad_norm):
-                    raise JobError(f"Step {number} has loss {step.loss} and gradient norm {step.grad_norm}. Is lr too high?")
-                yield step
-
-        if leads:
-            with open_log(job, name) as log:
-                follow(steps(), job.steps, log, console)
-        else:
-            list(steps())
+        yield from run(job, corpus)

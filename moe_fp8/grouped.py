@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .backends import select_backend
 from .checks import Counts, check_counts, check_matrix
+from .eager import eager
 from .formats import Format, get_format, scaling_of
 from .kernels.layout import Copies, Operand, Schedule
 from .kernels.members import upload
@@ -78,6 +79,7 @@ class GroupedQuantization(NamedTuple):
     dbias: Tensor | None  # FP32 [num_tensors, cols]: each member's column sums, taken before quantization.
 
 
+@eager
 @torch.no_grad()
 def grouped_quantize(
     group: GroupedTensor,

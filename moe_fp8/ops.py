@@ -9,6 +9,7 @@ from .activations import Activation, get_activation
 from .autograd import ExpertMLP, GroupedLinear
 from .backends import select_backend
 from .checks import Counts, check_counts, check_matrix, check_width
+from .eager import eager
 from .kernels.members import PerExpert
 from .projection import ExpertParameter, Projection
 from .recipes import Recipe, get_recipe
@@ -51,6 +52,7 @@ def _check_projection(weight: ExpertParameter, bias: ExpertParameter | None, exp
         raise ValueError(f"{bias.name} must be {[experts, n]}, not {list(bias.shape)}.")
 
 
+@eager
 def grouped_linear(
     x: Tensor,
     weight: PerExpert,
@@ -76,6 +78,7 @@ def grouped_linear(
         return GroupedLinear.apply(linear, counts, x, *linear.tensors)
 
 
+@eager
 def expert_mlp(
     x: Tensor,
     fc1_weight: PerExpert,
@@ -109,8 +112,8 @@ def expert_mlp(
             )
         probs = probs.contiguous()
 
-    shared = recipe, select_backend(recipe, x.device), x.dtype, cache
-    fc1 = Projection(*first, activation.parts, *shared, _needs_gradient(x))
-    fc2 = Projection(*second, 1, *shared, fc1.needs_output_gradient or _needs_gradient(probs))
+    backend = select_backend(recipe, x.device)
+    fc1 = Projection(*first, activation.parts, recipe, backend, x.dtype, cache, _needs_gradient(x))
+    fc2 = Projection(*second, 1, recipe, backend, x.dtype, cache, fc1.needs_output_gradient or _needs_gradient(probs))
     with torch.cuda.device_of(x):
         return ExpertMLP.apply((fc1, activation, fc2), counts, x, probs, *fc1.tensors, *fc2.tensors)

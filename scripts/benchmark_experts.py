@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from timing import check_card, profile_ms, routed_counts, wall_ms, write_results
 
+WORKLOADS = Path(__file__).with_name("workloads.json")
+
 Results = dict[str, dict[str, dict[str, Any]]]  # By workload, then candidate.
 
 
@@ -27,7 +29,8 @@ def measure(candidate: Candidate, work: Workload) -> dict[str, Any]:
             leaf.grad = None
 
     with candidate.context:
-        wall, (busy, kernels) = wall_ms(step), profile_ms(step)
+        wall = wall_ms(step)
+        busy, kernels = profile_ms(step, wall)
         before = torch.cuda.memory_allocated()
         y = candidate.forward(*inputs)
         held = torch.cuda.memory_allocated() - before - y.nbytes
@@ -49,7 +52,7 @@ def ratios(results: Results) -> dict[str, dict[str, float]]:
             ours, theirs = row["blockwise"], row["te-blockwise"]
             fastest = min(found["wall_ms"] for name, found in row.items() if name.startswith(("te-", "torch-")))
             table[workload] = {
-                "speedup_over_te_busy": theirs["busy_ms"] / ours["wall_ms"],
+                "speedup_over_te_busy": min(theirs["busy_ms"], theirs["wall_ms"]) / ours["wall_ms"],
                 "speedup_over_te_wall": theirs["wall_ms"] / ours["wall_ms"],
                 "speedup_over_fastest_peer": fastest / ours["wall_ms"],
                 "held_against_te": ours["held_mib"] / theirs["held_mib"],
@@ -61,7 +64,7 @@ def ratios(results: Results) -> dict[str, dict[str, float]]:
 
 def main(
     out: Path = Path("runs/experts.json"),
-    workloads: Path = Path(__file__).with_name("workloads.json"),
+    workloads: Path = WORKLOADS,
     candidate: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(CANDIDATES)}. Default: all.")] = None,
 ) -> None:
     names = candidate or list(CANDIDATES)

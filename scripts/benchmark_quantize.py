@@ -26,7 +26,8 @@ def main(out: Path = Path("runs/quantize.json")) -> None:
         copy_rate = 2 * x.nbytes / wall_ms(functools.partial(torch.empty_like(x).copy_, x), 0.1) / 1e6
         for case, (size, options) in CASES.items():
             step = functools.partial(moe_fp8.grouped_quantize, group, "blockwise", **options)
-            wall, (busy, _) = wall_ms(step, 0.1), profile_ms(step, 10)
+            wall = wall_ms(step, 0.1)
+            busy, _ = profile_ms(step, wall)
             rate = size * x.numel() / wall / 1e6
             shape = {"rows": rows, "cols": cols, "members": members, "case": case}
             times = {"wall_us": round(1000 * wall, 1), "busy_us": round(1000 * busy, 1)}

@@ -79,7 +79,9 @@ def megatron_experts(work: Workload, te_recipe: str | None = None, ours: str | N
     spec = get_moe_module_spec(use_te=ours is None, num_experts=work.experts, moe_grouped_gemm=ours is None)
     experts = (spec(config=config) if callable(spec) else build_module(spec, config=config)).cuda().experts
     for parameter in experts.parameters():
-        vars(parameter).update(main_grad=torch.zeros_like(parameter, dtype=torch.float32), grad_added_to_main_grad=False)
+        vars(parameter).update(
+            main_grad=torch.zeros_like(parameter, dtype=torch.float32), grad_added_to_main_grad=False
+        )
 
     def forward(x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
         with get_fp8_context(config):
@@ -97,7 +99,9 @@ def _swiglu(h: Tensor, probs: Tensor) -> Tensor:
 def torch_bf16(work: Workload) -> Candidate:
     """`torch._grouped_mm` around a compiled SwiGLU. It leaves the bias out, which favours it."""
     shapes = (2 * work.ffn, work.hidden), (work.hidden, work.ffn)
-    weights = [(0.02 * torch.randn(work.experts, *shape, device="cuda")).bfloat16().requires_grad_() for shape in shapes]
+    weights = [
+        (0.02 * torch.randn(work.experts, *shape, device="cuda")).bfloat16().requires_grad_() for shape in shapes
+    ]
     for weight in weights:
         total = torch.zeros_like(weight, dtype=torch.float32)
 

@@ -32,21 +32,25 @@ def wall_ms(step: Step, seconds: float = 0.4) -> float:
     return 1000 * statistics.median([span(repeats) for _ in range(10)][5:])
 
 
-def profile_ms(step: Step, repeats: int = 3) -> tuple[float, dict[str, float]]:
-    """Return the time a step has any kernel running, which an infinitely fast host would reach, and each kernel's."""
+def profile_ms(step: Step, wall: float) -> tuple[float, dict[str, float]]:
+    """Return the time a step has any kernel running, which an infinitely fast host would reach, and each kernel's.
+
+    `wall` is about how long a step takes. The first half of the steps only bring the card to its sustained clocks.
+    """
+    repeats = min(100, max(3, round(250 / wall)))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(repeats):
+        for _ in range(2 * repeats):
             step()
         torch.cuda.synchronize()
-    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    busy = covered_until = 0.0
+    events = profile.profiler.kineto_results.events()  # Building `profile.events()` would take seconds.
+    kernels = sorted((e.start_ns(), e.end_ns(), e.name()) for e in events if e.device_type().name == "CUDA")
+    busy = covered_until = 0
     by_name: dict[str, float] = collections.defaultdict(float)
-    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
-        start, end = kernel.time_range.start, kernel.time_range.end
+    for start, end, name in kernels[len(kernels) // 2 :]:
         busy += max(end, covered_until) - max(start, covered_until)
         covered_until = max(end, covered_until)
-        by_name[kernel.name] += (end - start) / repeats / 1000
-    return busy / repeats / 1000, dict(by_name)
+        by_name[name] += (end - start) / repeats / 1e6
+    return busy / repeats / 1e6, dict(by_name)
 
 
 def routed_counts(rows: int, experts: int) -> torch.Tensor:

@@ -55,7 +55,11 @@ def run(experts, counts, x, probs, grad, forward=None):
     experts.zero_grad()
     y = (forward or experts)(x, counts, probs)
     y.backward(grad)
-    gradients = {name: tensor.grad for name, tensor in [("x", x), ("probs", probs), *experts.named_parameters()] if tensor is not None}
+    gradients = {
+        name: tensor.grad
+        for name, tensor in [("x", x), ("probs", probs), *experts.named_parameters()]
+        if tensor is not None
+    }
     return {"y": y.detach(), **{name: gradient for name, gradient in gradients.items() if gradient is not None}}
 
 

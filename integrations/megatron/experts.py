@@ -22,23 +22,31 @@ from .settings import activation_of, refuse_unsupported
 class MegatronExperts(MegatronModule, WeightCachingModule):
     """`TEGroupedMLP`'s interface and parameters over `expert_mlp`."""
 
+    config: TransformerConfig
+
     def __init__(
         self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, name: str | None = None
     ) -> None:
-        super().__init__(config)
+        MegatronModule.__init__(self, config)
         refuse_unsupported(config)
         self.num_local_experts = num_local_experts
         self.activation = activation_of(config)
         self.recipe = get_recipe(config.moe_fp8)
         select_backend(self.recipe, torch.device(torch.cuda.current_device()))  # Fail now on the wrong GPU.
 
-        width, ffn, parts = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size, self.activation.parts
+        width, ffn, parts = (
+            config.moe_latent_size or config.hidden_size,
+            config.moe_ffn_hidden_size,
+            self.activation.parts,
+        )
         check_width("moe_latent_size" if config.moe_latent_size else "hidden_size", width)
         self.linear_fc1 = ExpertLinear(num_local_experts, (parts * ffn, width), 0, parts, config, pg_collection)
         self.linear_fc2 = ExpertLinear(num_local_experts, (width, ffn), 1, 1, config, pg_collection)
         if config.perform_initialization:
             for linear, index in self._initialization_order():
-                linear.initialize(index, config.init_method if linear is self.linear_fc1 else config.output_layer_init_method)
+                linear.initialize(
+                    index, config.init_method if linear is self.linear_fc1 else config.output_layer_init_method
+                )
 
     def _initialization_order(self) -> Iterable[tuple[ExpertLinear, int]]:
         """That of the class that this replaces, so that a seed gives the weights it would have given."""
@@ -55,7 +63,9 @@ class MegatronExperts(MegatronModule, WeightCachingModule):
                 if sink := linear.sink_for(tensors):
                     sinks[f"{name}_{kind}"] = sink
         settings: dict[str, Any] = {"activation": self.activation, "recipe": self.recipe, "cache": self.weight_cache}
-        return expert_mlp(x, tokens_per_expert=tokens_per_expert, probs=probs, sinks=sinks, **parameters, **settings), None
+        return expert_mlp(
+            x, tokens_per_expert=tokens_per_expert, probs=probs, sinks=sinks, **parameters, **settings
+        ), None
 
     def backward_dw(self) -> None:
         self.linear_fc2.backward_dw()

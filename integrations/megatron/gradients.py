@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ...sinks import GradientSink, Write
 
+_SET_BY_DDP = {"main_grad", "grad_added_to_main_grad"}
+
 
 class MainGradSink(GradientSink):
     """With a `backlog`, the work is left there for the caller to do later."""
@@ -18,8 +20,10 @@ class MainGradSink(GradientSink):
     @staticmethod
     def fits(parameters: Sequence[Tensor]) -> bool:
         """Anything but Megatron's DDP, and a mix of frozen and trained experts, gets ordinary gradients."""
-        return bool(parameters) and all(
-            parameter.requires_grad and "main_grad" in (state := vars(parameter)) and "__fsdp_param__" not in state
+        return all(
+            parameter.requires_grad
+            and vars(parameter).keys() >= _SET_BY_DDP
+            and "__fsdp_param__" not in vars(parameter)
             for parameter in parameters
         )
 
@@ -34,8 +38,8 @@ class MainGradSink(GradientSink):
 
     def _write(self, write: Write) -> None:
         states = [vars(parameter) for parameter in self.parameters]
-        # DDP clears this flag when it zeroes the buffer. Without the flag, nothing is known of the buffer.
-        written = any(state.get("grad_added_to_main_grad", True) for state in states)
+        # DDP clears this flag when it zeroes the buffer.
+        written = any(state["grad_added_to_main_grad"] for state in states)
         write([state["main_grad"] for state in states], written)
         for state in states:
             state["grad_added_to_main_grad"] = True

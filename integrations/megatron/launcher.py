@@ -28,6 +28,10 @@ def main() -> None:
     plugin.install(options.moe_fp8)
     if options.moe_fp8 is None:
         plugin.announce("--moe-fp8 is not given, so the experts are Megatron's own")
-    runpy.run_path(command[0], run_name="__main__")
+    try:
+        runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as stop:
+        if stop.code or "--help" in command or "-h" in command:
+            raise
     if options.moe_fp8 is not None and not plugin.took_effect:
         sys.exit(f"moe-fp8: --moe-fp8 was given, but {command[0]} built no MoE layer.")

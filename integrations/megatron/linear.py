@@ -19,7 +19,13 @@ class ExpertLinear(nn.Module):
     """Holds `weight0`, `bias0`, `weight1` and so on. Expert tensor parallelism splits them on `partition_dim`."""
 
     def __init__(
-        self, experts: int, shape: tuple[int, int], partition_dim: int, parts: int, config: TransformerConfig, groups: Any
+        self,
+        experts: int,
+        shape: tuple[int, int],
+        partition_dim: int,
+        parts: int,
+        config: TransformerConfig,
+        groups: Any,
     ) -> None:
         super().__init__()
         self.num_gemms, self.full_shape, self.partition_dim, self.parts = experts, shape, partition_dim, parts
@@ -39,7 +45,9 @@ class ExpertLinear(nn.Module):
 
     def _register(self, name: str, parameter: nn.Parameter, partitioned: bool) -> None:
         config = self.config
-        own_groups = config.expert_model_parallel_size > 1 or self.groups.expt_tp.size() != config.tensor_model_parallel_size
+        own_groups = (
+            config.expert_model_parallel_size > 1 or self.groups.expt_tp.size() != config.tensor_model_parallel_size
+        )
         delayed = config.delay_wgrad_compute or getattr(config, "overlap_dispatch_backward_with_experts_wgrad", False)
         vars(parameter).update(allreduce=not own_groups, skip_backward_post_hook=delayed)
         if partitioned:
@@ -60,8 +68,8 @@ class ExpertLinear(nn.Module):
 
     def forward(self) -> dict[str, list[Tensor]]:
         """Return the weights, and the biases if any. Being called runs the hooks in which DDP waits for them."""
-        kinds = ("weight", "bias") if self.config.add_bias_linear else ("weight",)
-        return {kind: [getattr(self, f"{kind}{index}") for index in range(self.num_gemms)] for kind in kinds}
+        ordered: list[Any] = list(self._parameters.values())
+        return {"weight": ordered[::2], "bias": ordered[1::2]} if self.config.add_bias_linear else {"weight": ordered}
 
     def sink_for(self, parameters: list[Tensor]) -> MainGradSink | None:
         # Only if DDP has handed over its hooks will it wait for `backward_dw` before it reduces.
@@ -98,7 +106,9 @@ class ExpertLinear(nn.Module):
         state_dict.setdefault(f"{prefix}_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def sharded_entries(self, prefix: str, name: str, offsets: tuple[Any, ...], metadata: dict[str, Any]) -> dict[str, Any]:
+    def sharded_entries(
+        self, prefix: str, name: str, offsets: tuple[Any, ...], metadata: dict[str, Any]
+    ) -> dict[str, Any]:
         """This module's part of the sharded state dict, as the child `name` of the experts at `prefix`."""
         groups, singletons = self.groups, metadata.get("singleton_local_shards", False)
         parameters = self.forward()
@@ -108,7 +118,9 @@ class ExpertLinear(nn.Module):
             expert = groups.ep.rank() * self.num_gemms + index
             position = (len(offsets), expert, groups.ep.size() * self.num_gemms)
             own_offsets = offsets if singletons else (*offsets, position)
-            state = {kind: tensors[index] for kind, tensors in parameters.items()} | {"_extra_state": self.get_extra_state()}
+            state = {kind: tensors[index] for kind, tensors in parameters.items()} | {
+                "_extra_state": self.get_extra_state()
+            }
             shards = make_sharded_tensors_for_checkpoint(
                 state, "", split_on, own_offsets, tp_group=groups.expt_tp, dp_cp_group=metadata["dp_cp_group"]
             )

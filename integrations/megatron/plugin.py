@@ -67,7 +67,9 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     # A ModuleSpec in 0.16.1, and a partial later.
     stock = getattr(submodules.experts, "module", None) or getattr(submodules.experts, "func", submodules.experts)
     if getattr(stock, "__name__", None) not in _STOCK_EXPERTS:
-        raise ValueError(f"moe_fp8 replaces {', '.join(_STOCK_EXPERTS)}, but the layer spec has custom experts: {stock}.")
+        raise ValueError(
+            f"moe_fp8 replaces {', '.join(_STOCK_EXPERTS)}, but the layer spec has custom experts: {stock}."
+        )
     submodules.experts = SequentiallyInitializedExperts if stock.__name__ == "SequentialMLP" else MegatronExperts
     original(*call.args, **call.kwargs)
     layer.experts.recipe = recipe_of_layer(layer)
@@ -100,14 +102,21 @@ def _check_model(model: nn.Module) -> None:
     if any(not isinstance(layer.experts, MegatronExperts) for layer in layers):
         raise RuntimeError("moe_fp8 is set, but some MoE layers were built before that, or from another config.")
     frequency = config.moe_layer_freq
-    elsewhere = config.pipeline_model_parallel_size > 1 and config.num_moe_experts and (isinstance(frequency, int) or any(frequency))
+    elsewhere = (
+        config.pipeline_model_parallel_size > 1
+        and config.num_moe_experts
+        and (isinstance(frequency, int) or any(frequency))
+    )
     if not layers and not elsewhere:
         raise RuntimeError("moe_fp8 is set, but the model has no MoE layer to convert. Is num_moe_experts set?")
     _checked_models.add(model)
     took_effect = True
     device = torch.device(torch.cuda.current_device())
     recipes = collections.Counter(layer.experts.recipe for layer in layers)
-    uses = [f"{count} MoE {'layer uses' if count == 1 else 'layers use'} {recipe.name} on {select_backend(recipe, device).name}" for recipe, count in recipes.items()]
+    uses = [
+        f"{count} MoE layer{' uses' if count == 1 else 's use'} {recipe.name} on {select_backend(recipe, device).name}"
+        for recipe, count in recipes.items()
+    ]
     announce("; ".join(uses) or "this pipeline stage has no MoE layers")
 
 

@@ -95,4 +95,6 @@ def activation_of(config: TransformerConfig) -> Activation:
     if not config.gated_linear_unit:
         return Activation(function, soft_clamp=soft_clamp)
     up_soft_clamp = getattr(config, "activation_func_tanh_clamp_scale_linear", None)
-    return Activation(function, True, config.glu_linear_offset, config.activation_func_clamp_value, soft_clamp, up_soft_clamp)
+    return Activation(
+        function, True, config.glu_linear_offset, config.activation_func_clamp_value, soft_clamp, up_soft_clamp
+    )

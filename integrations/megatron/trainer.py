@@ -1,5 +1,6 @@
 """Train a job's GPT with megatron-core: its DDP, its distributed optimizer and its schedules."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -101,7 +102,7 @@ def _forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Te
 
 
 class Trainer:
-    """Megatron's process groups must exist, as `start_megatron` leaves them."""
+    """Megatron's process groups must exist."""
 
     def __init__(self, job: Job, corpus: Corpus, config: TransformerConfig | None = None) -> None:
         self.job, self.corpus, config = job, corpus, config or make_config(job)
@@ -157,5 +158,11 @@ class Trainer:
         return Step(number, loss.item(), float(grad_norm), ranks * batches[..., 1:].numel())
 
 
-def start_megatron(job: Job) -> None:
+def run(job: Job, corpus: Corpus) -> Iterator[Step]:
     parallel_state.initialize_model_parallel(expert_model_parallel_size=job.expert_model_parallel_size)
+    trainer = Trainer(job, corpus)
+    for number in range(1, job.steps + 1):
+        step = trainer.step(number)
+        if not math.isfinite(step.loss + step.grad_norm):
+            raise JobError(f"Step {number} has loss {step.loss} and gradient norm {step.grad_norm}. Is lr too high?")
+        yield step

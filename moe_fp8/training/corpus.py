@@ -20,12 +20,20 @@ def library_sources() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     packages = [path for path in root.iterdir() if path.is_dir() and path.name not in _NOT_LIBRARY]
     files = [*root.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
-    return sorted(file for file in files if _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts))
+    return sorted(
+        file for file in files if _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts) and file.stat().st_size
+    )
 
 
 def _files_under(path: Path) -> list[Path]:
-    path = path.expanduser()
-    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    """The files that hold any text. Hidden ones in a folder, such as `.git`, are left out."""
+    files = [path]
+    if path.is_dir():
+        visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
+        files = sorted(file for file in visible if file.is_file())
+    if not (files := [file for file in files if file.stat().st_size]):
+        raise JobError(f"data: {path} holds no text.")
+    return files
 
 
 @functools.lru_cache(maxsize=256)  # Each map holds a file descriptor.
@@ -37,13 +45,12 @@ class Corpus:
     """Files, or all files under folders, read as one run of bytes. With none, Python's own library."""
 
     def __init__(self, paths: Sequence[Path], shortest: int) -> None:
-        files = [file for path in paths for file in _files_under(path)] if paths else library_sources()
         try:
-            self.files = [file for file in files if file.stat().st_size]
+            self.files = [file for path in paths for file in _files_under(path.expanduser())] or library_sources()
             self.ends = np.cumsum([len(_mapped(file)) for file in self.files], dtype=np.int64)
         except OSError as error:
             raise JobError(f"data: cannot read {error.filename}: {error.strerror}.") from None
-        self.size = int(self.ends[-1]) if self.files else 0
+        self.size = int(self.ends[-1])
         if self.size < shortest:
             raise JobError(f"data holds {self.size} bytes, but one sequence takes {shortest} (seq_length + 1).")
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from ..checks import WIDTH_MULTIPLE
 from ..recipes import RECIPES
@@ -16,6 +17,7 @@ from ..recipes import RECIPES
 Count = Annotated[int, Field(ge=1)]
 Width = Annotated[int, Field(ge=1, multiple_of=WIDTH_MULTIPLE)]
 NonNegative = Annotated[float, Field(ge=0)]
+_OFF = ("off", "false", "no", "none", "null", "~")
 
 
 class JobError(Exception):
@@ -61,13 +63,13 @@ class Job(BaseModel):
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         name = info.field_name or ""
-        if name == "moe_fp8" and (value is None or value is False):
-            return "off"
-        if name == "data" and not isinstance(value, list):
-            return [] if value is None else [value]
-        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
-            raise ValueError("true and false are not values of this key")
-        return value.lower() if isinstance(value, str) and name != "log" else value
+        if not isinstance(value, str) or name == "log":
+            return value
+        if name == "data":
+            return [value]
+        if cls.model_fields[name].annotation is int and "e" in value.lower():
+            return float(value)
+        return "off" if name == "moe_fp8" and value.lower() in _OFF else value.lower()
 
     @field_validator("moe_fp8")
     @classmethod
@@ -88,9 +90,12 @@ class Job(BaseModel):
 
 
 def _parse(source: Path | str, where: str) -> Any:
+    """Scalars stay text, and each key's type converts them: YAML's own guesses would make the file 007 a 7."""
     try:
-        return YAML(typ="safe", pure=True).load(source)
-    except (OSError, YAMLError, ValueError) as error:
+        return YAML(typ="base", pure=True).load(source)
+    except ReaderError as error:
+        raise JobError(f"Cannot read {where}: it is not UTF-8 text (position {error.position}).") from None
+    except (OSError, YAMLError) as error:
         raise JobError(f"Cannot read {where}: {error}") from None
 
 
@@ -101,7 +106,9 @@ def _explain(problem: ErrorDetails) -> str:
     key = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         similar = difflib.get_close_matches(key.lower(), Job.model_fields, n=1)
-        return f"unknown key {key!r}. " + (f"Did you mean {similar[0]!r}?" if similar else f"The keys are: {', '.join(Job.model_fields)}")
+        return f"unknown key {key!r}. " + (
+            f"Did you mean {similar[0]!r}?" if similar else f"The keys are: {', '.join(Job.model_fields)}"
+        )
     return f"{key} = {problem['input']!r}: {message}"
 
 
@@ -112,12 +119,13 @@ def built_in_config() -> Path:
 def load_job(config: Path, overrides: Sequence[str] = ()) -> Job:
     fields = _parse(config, str(config))
     if not isinstance(fields, dict):
-        raise JobError(f"{config} must hold `key: value` lines, but holds {'nothing' if fields is None else repr(fields)[:60]}.")
+        raise JobError(
+            f"{config} must hold `key: value` lines, but holds {'nothing' if fields is None else repr(fields)[:60]}."
+        )
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise JobError(f"Expected key=value, not {override!r}.")
-        # Pydantic converts the text to the key's type. Only a list needs YAML.
         fields[key] = _parse(value, override) if value.startswith("[") else value
     try:
         return Job.model_validate(fields)

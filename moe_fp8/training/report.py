@@ -47,7 +47,7 @@ def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console) -> 
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     losses, rates = [], []
     with Progress(*columns, console=console) as progress:
-        bar, clock = progress.add_task("first step", total=total), time.perf_counter()
+        bar, clock = progress.add_task("starting", total=total), time.perf_counter()
         for step in steps:
             last, clock = clock, time.perf_counter()
             rate, peak = step.tokens / (clock - last), _peak_mib()
@@ -63,7 +63,9 @@ def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console) -> 
 
     last_tenth = losses[-math.ceil(total / 10) :]
     summary = Table(show_header=False, box=None)
-    summary.add_row("loss", f"{losses[0]:.4f} at first, {statistics.mean(last_tenth):.4f} over the last {len(last_tenth)}")
+    summary.add_row(
+        "loss", f"{losses[0]:.4f} at first, {statistics.mean(last_tenth):.4f} over the last {len(last_tenth)}"
+    )
     summary.add_row("tokens/s", f"{statistics.median(rates):,.0f} (median)")
     summary.add_row("peak memory", f"{_peak_mib():,.0f} MiB ({'GPU' if torch.cuda.is_available() else 'process'})")
     console.print(summary)

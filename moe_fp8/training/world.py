@@ -10,6 +10,10 @@ import torch.distributed as dist
 from .job import JobError
 
 
+def rank_and_size() -> tuple[int, int]:
+    return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if dist.is_torchelastic_launched() else (0, 1)
+
+
 @contextlib.contextmanager
 def process_group() -> Iterator[None]:
     device = None

@@ -1,14 +1,12 @@
 """Every kernel compiles for every GPU that the support table names."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from moe_fp8.backends import SUPPORT
+
+from ..programs import succeeds
 
 PASSES = {"_schedule", "_zero_tail", "_activate", "_activate_backward"}
 FP8_PASSES = {"_quantize", "_requantize", "_quantize_weights", "_sum_tiles"}
@@ -16,10 +14,7 @@ SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm103": 227}  # The other
 
 
 def compile_all(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_all", *arguments]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    done = succeeds("-m", "tests.kernels.compile_all", *arguments)
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED_KIB.get(arguments[0], 99)
     return kernels
@@ -32,7 +27,9 @@ def test_other_gpus(architecture):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "names"), [([], {"gemm"}), (["portable"], {"_product", "_weight_gradient"})], ids=["gluon", "portable"]
+    ("arguments", "names"),
+    [([], {"gemm"}), (["portable"], {"_product", "_weight_gradient"})],
+    ids=["gluon", "portable"],
 )
 def test_hopper_main_loops_neither_spill_nor_stall(arguments, names):
     kernels = compile_all("sm90", *arguments)

@@ -6,7 +6,18 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_fp8.activations import ACTIVATIONS
 
-from ..reference import SMALL, TOLERANCE, UNALIGNED, assert_close, assert_identical, build, count_calls, relative_error, run, run_exactly
+from ..reference import (
+    SMALL,
+    TOLERANCE,
+    UNALIGNED,
+    assert_close,
+    assert_identical,
+    build,
+    count_calls,
+    relative_error,
+    run,
+    run_exactly,
+)
 
 RECIPES = list(TOLERANCE)
 
@@ -190,3 +201,10 @@ def test_saved_tensor_hooks_can_move_what_is_saved(native_device):
     with torch.autograd.graph.save_on_cpu():
         moved = run(experts, SMALL, *inputs)
     assert_close(moved, run(experts, SMALL, *inputs), 0)
+
+
+def test_a_compiled_model_gives_the_same_results(native_device):
+    experts, inputs = build(native_device, SMALL)
+    with torch.compiler.set_stance("default"):
+        compiled = run(experts, SMALL, *inputs, torch.compile(experts, backend="aot_eager"))
+    assert_close(compiled, run(experts, SMALL, *inputs), 0)

@@ -2,8 +2,6 @@
 
 import gc
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ import triton
 
 from moe_fp8 import GradientSink, expert_mlp, grouped_linear, reuse_weights
 
+from ..programs import python
 from ..reference import TOLERANCE, UNALIGNED, assert_close, build, make_inputs, relative_error, run, run_exactly
 
 pytestmark = pytest.mark.gpu
@@ -20,9 +19,17 @@ def per_expert(experts):
     """Call the experts as an adapter does: separate tensors, unevenly spaced, with FP32 sinks."""
 
     def scattered(value, dtype):
-        return [torch.cat([member.flatten(), member.flatten()[: 512 * (index % 3)]]).to(dtype)[: member.numel()].view_as(member) for index, member in enumerate(value.detach())]
+        return [
+            torch.cat([member.flatten(), member.flatten()[: 512 * (index % 3)]])
+            .to(dtype)[: member.numel()]
+            .view_as(member)
+            for index, member in enumerate(value.detach())
+        ]
 
-    given = {name: [member.requires_grad_() for member in scattered(value, value.dtype)] for name, value in experts.named_parameters()}
+    given = {
+        name: [member.requires_grad_() for member in scattered(value, value.dtype)]
+        for name, value in experts.named_parameters()
+    }
     sinks = {name: scattered(value, torch.float32) for name, value in experts.named_parameters()}
     return lambda x, counts, probs: expert_mlp(x, tokens_per_expert=counts, probs=probs, sinks=sinks, **given)
 
@@ -78,7 +85,7 @@ x = torch.zeros(10, 64, device="cuda")
 experts(x, torch.tensor([5, 5], device="cuda"))
 experts(x, torch.tensor({counts}, device="cuda")).sum().item()
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    done = python("-c", program)
     assert done.returncode
     assert message in done.stdout + done.stderr
     assert "illegal memory access" not in done.stderr
@@ -97,7 +104,11 @@ def test_a_weight_past_two_billion_elements(kernel_device):
     y = grouped_linear(x, weight, [8] * 257)
     grad = torch.randn_like(y)
     y.backward(grad)
-    pairs = (y[-8:], x[-8:] @ weight[-1].T), (x.grad[-8:], grad[-8:] @ weight[-1]), (weight.grad[-1], grad[-8:].T @ x[-8:])
+    pairs = (
+        (y[-8:], x[-8:] @ weight[-1].T),
+        (x.grad[-8:], grad[-8:] @ weight[-1]),
+        (weight.grad[-1], grad[-8:].T @ x[-8:]),
+    )
     assert max(relative_error(*pair) for pair in pairs) < TOLERANCE["blockwise"] / 2
 
 

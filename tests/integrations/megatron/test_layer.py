@@ -53,7 +53,9 @@ def test_fp8_layer_is_close_to_stock(impl, case):
     ours, stock = (results(moe_layer(recipe, impl, **FIELDS[case])) for recipe in ("blockwise", None))
     assert not torch.equal(ours["y"], stock["y"])
     # Too few values for their error to settle.
-    assert_close(*({"router.bias": found.pop("router.bias", found["y"])} for found in (ours, stock)), 3 * TOLERANCE["blockwise"])
+    assert_close(
+        *({"router.bias": found.pop("router.bias", found["y"])} for found in (ours, stock)), 3 * TOLERANCE["blockwise"]
+    )
     assert_close(ours, stock, TOLERANCE["blockwise"])
 
 
@@ -97,7 +99,9 @@ def test_any_extra_state_loads_strictly(extra_state):
 
 def test_hooks_of_the_modules_that_own_parameters_run_before_they_are_read():
     layer = moe_layer("blockwise")
-    layer.experts.linear_fc2.register_forward_pre_hook(lambda linear, _: [p.data.zero_() for p in linear.parameters()] and None)
+    layer.experts.linear_fc2.register_forward_pre_hook(
+        lambda linear, _: [p.data.zero_() for p in linear.parameters()] and None
+    )
     assert not results(layer)["y"].any()
 
 
@@ -109,7 +113,11 @@ def test_hooks_of_the_modules_that_own_parameters_run_before_they_are_read():
         {"activation_func": torch.tanh},
         {"moe_ffn_hidden_size": 100},
         {"offload_modules": ["moe_act"], "fine_grained_activation_offloading": True},
-        {"cuda_graph_impl": "transformer_engine", "moe_pad_expert_input_to_capacity": True, "moe_expert_capacity_factor": 1},
+        {
+            "cuda_graph_impl": "transformer_engine",
+            "moe_pad_expert_input_to_capacity": True,
+            "moe_expert_capacity_factor": 1,
+        },
         {"moe_apply_probs_on_input": True},
         {"moe_mlp_glu_interleave_size": 32},
         {"moe_paged_stash": True},

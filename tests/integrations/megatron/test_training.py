@@ -37,10 +37,14 @@ def test_three_steps_with_bias_and_weight_decay_match_stock(impl):
         assert mine.loss == pytest.approx(theirs.loss, rel=1e-3)
         assert mine.grad_norm == pytest.approx(theirs.grad_norm, rel=1e-2)
     moved = [
-        {name: parameter.float() - start[name] for name, parameter in by_grouped_name(run.model).items() if "experts" in name}
+        {
+            name: parameter.float() - start[name]
+            for name, parameter in by_grouped_name(run.model).items()
+            if "experts" in name
+        }
         for run in (ours, stock)
     ]
-    # Adam turns a rounding error in a gradient near zero into a whole step. A missing decay would be off by 0.2 or more.
+    # Adam turns a rounding error in a gradient near zero into a whole step.
     assert_close(*moved, 0.15)
 
 
@@ -106,6 +110,7 @@ def test_frozen_experts_need_no_main_grad():
     layer.experts.linear_fc1.requires_grad_(False)
     for parameter in layer.experts.linear_fc2.parameters():
         parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+        parameter.grad_added_to_main_grad = False
     x = torch.randn(50, 1, 64).cuda().bfloat16().requires_grad_()
     layer(x)[0].sum().backward()
     assert x.grad.any()
@@ -127,7 +132,9 @@ def test_model_checkpoints_go_both_ways_between_stock_and_ours(impl, saved_by, t
 
 
 def test_one_line_says_what_was_converted(capsys):
-    config = layer_config("blockwise", first_last_layers_bf16=True, num_layers_at_start_in_bf16=0, transformer_impl="local")
+    config = layer_config(
+        "blockwise", first_last_layers_bf16=True, num_layers_at_start_in_bf16=0, transformer_impl="local"
+    )
     model = build_gpt(config, 32)
     assert [experts.recipe.name for experts in experts_of(model)] == ["blockwise"] * 3 + ["bf16"]
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("moe-fp8")]
@@ -156,5 +163,7 @@ def test_custom_experts_are_not_replaced():
 
 def test_a_shared_spec_still_builds_stock_layers():
     spec = get_gpt_layer_local_spec(num_experts=4, moe_grouped_gemm=False)
-    names = [type(experts_of(GPTModel(layer_config(recipe), spec, 256, 32))[0]).__name__ for recipe in ("blockwise", None)]
+    names = [
+        type(experts_of(GPTModel(layer_config(recipe), spec, 256, 32))[0]).__name__ for recipe in ("blockwise", None)
+    ]
     assert names == ["SequentiallyInitializedExperts", "SequentialMLP"]

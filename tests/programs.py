@@ -1,0 +1,26 @@
+"""Run the product as its users do, in a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, cwd=ROOT, ranks=None, gpu=True):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment["GLOO_SOCKET_IFNAME"] = "lo"
+    if not gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launch = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"] if ranks else []
+    command = [sys.executable, *launch, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def succeeds(*arguments, **options):
+    done = python(*arguments, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done

@@ -1,21 +1,24 @@
 """Launch the Hopper GEMM: the constants it is compiled for, and its TMA descriptors."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from triton.compiler import CompiledKernel
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .gemm_hopper_kernel import gemm
 from .layout import TILE, Operand, Schedule, Weights, count_blocks
-from .members import PerExpert, address
+from .members import Members, PerExpert, address
 
 _CODES = gl.NVMMASharedLayout(128, 8, rank=2)
 _SCALES = gl.NVMMASharedLayout(0, 32, rank=1)
 _OUTPUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=3) for size in (2, 4)}
 _HALF_TILE = TILE // 2
+_compiled: dict[Hashable, CompiledKernel] = {}
 
 
 @dataclass(frozen=True)
@@ -101,13 +104,30 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def _specialization(argument: object) -> Hashable:
+    """At least all that Triton tells apart when it picks a compiled kernel."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype
+    if isinstance(argument, Members):
+        first, stride, table, alignment = argument
+        return _specialization(first), stride % 16, abs(stride) < 2**31, _specialization(table), alignment.value
+    return argument
+
+
 def _launch(a: Operand, b: Operand | Weights, epilogue: tuple[object, ...], schedule: Schedule, shape: Shape) -> None:
     assert a.scales is not None
     a_scales = TensorDescriptor(a.scales, [a.scales.numel()], [1], [TILE], _SCALES)
-    operands = _matrix(a.codes, TILE), a_scales, _matrix(b.codes, 2 * TILE), b.scales
-    gemm[(_multiprocessors(a.codes.device),)](
-        *operands, *epilogue, *schedule, schedule.experts, schedule.capacity, shape, num_warps=4, maxnreg=168
-    )
+    device, varying = a.codes.device, (b.scales, *epilogue, *schedule)
+    descriptors = _matrix(a.codes, TILE), a_scales, _matrix(b.codes, 2 * TILE)
+    arguments = *descriptors, *varying, schedule.experts, schedule.capacity, shape
+    # Triton's own look-up prints every descriptor's layout, which takes longer than the rest of the launch.
+    key, grid = (device, shape, *map(_specialization, varying)), (_multiprocessors(device), 1, 1)
+    if compiled := _compiled.get(key):
+        compiled[grid](*arguments)
+    else:
+        _compiled[key] = gemm[grid](*arguments, num_warps=4, maxnreg=168)
 
 
 def product(

@@ -53,7 +53,7 @@ def run(experts, counts, x, probs, grad, forward=None):
     x = x.detach().requires_grad_()
     probs = None if probs is None else probs.detach().requires_grad_()
     experts.zero_grad()
-    y = (forward or experts)(x, counts, probs)
+    y = (experts if forward is None else forward)(x, counts, probs)
     y.backward(grad)
     gradients = {
         name: tensor.grad

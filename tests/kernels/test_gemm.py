@@ -77,3 +77,16 @@ def test_weight_gradient(gemm, counts, m, n, dtype, add):
         buffers.append(buffer)
     assert max(map(relative_error, *buffers)) < TOLERANCE[dtype]
     assert buffers[0][:, -32:].eq(7).all()
+
+
+def test_sinks_of_any_alignment_and_spacing(gemm):
+    """Each needs a kernel of its own, though the shapes are the same."""
+    schedule = plan([5, 9, 130])
+    grad, x = operand(schedule, 144, 32, columnwise=VECTOR), operand(schedule, 144, 16, columnwise=TILE)
+    expected = torch.empty(3, 32, 16, device=x.codes.device)
+    twin_gemm.weight_gradient(grad, x, schedule, expected, False)
+    for starts in ([0, 512, 1024], [1024, 512, 0], [1, 513, 1025], [0, 515, 1030], [0, 1024, 512], [0, 1027, 512]):
+        buffer = torch.zeros(1600, device=x.codes.device)
+        sinks = [buffer[start:][:512].view(32, 16) for start in starts]
+        gemm.weight_gradient(grad, x, schedule, sinks, True)
+        assert relative_error(torch.stack(sinks), expected) < TOLERANCE[torch.float32]

@@ -81,6 +81,7 @@ def main(
             console.print(f"{workload:18} {name:19}", *(f"{key} {found[key]:<8}" for key in list(found)[:3]))
             gc.collect()
             torch.cuda.empty_cache()
+        write_results(out, health, results=results)  # In case the run is cut short.
     summary = ratios(results)
     write_results(out, [*health, check_card()], results=results, ratios=summary)
     if summary:

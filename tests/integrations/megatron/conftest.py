@@ -7,7 +7,7 @@ from moe_fp8.training.world import process_group
 if not torch.cuda.is_available():
     emulate_cuda()
 
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 
 from moe_fp8.integrations.megatron import enable
 
@@ -19,3 +19,8 @@ def one_rank():
         enable()
         yield
         parallel_state.destroy_model_parallel()
+
+
+@pytest.fixture(autouse=True)
+def seeded(one_rank):
+    tensor_parallel.model_parallel_cuda_manual_seed(0)

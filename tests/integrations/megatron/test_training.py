@@ -131,6 +131,22 @@ def test_model_checkpoints_go_both_ways_between_stock_and_ours(impl, saved_by, t
     assert_close(by_grouped_name(target), by_grouped_name(source), 0)
 
 
+@pytest.mark.parametrize("format", ["dp_reshardable", "dp_zero_gather_scatter"])
+@pytest.mark.parametrize("saved_by", ["blockwise", "off"])
+def test_optimizer_state_is_never_loaded_in_another_parameter_order(format, saved_by, tmp_path):
+    def optimizer_state(recipe, is_loading):
+        run = trainer(recipe)
+        run.step(1)
+        model_state, metadata = run.model.sharded_state_dict(), {"distrib_optim_sharding_type": format}
+        return run.optimizer.sharded_state_dict(model_state, is_loading=is_loading, metadata=metadata)
+
+    dist_checkpointing.save(optimizer_state(saved_by, False), str(tmp_path))
+    assert dist_checkpointing.load(optimizer_state(saved_by, True), str(tmp_path))["param_state"]
+    other = optimizer_state("off" if saved_by == "blockwise" else "blockwise", True)
+    with pytest.raises(BaseException, match=r"optimizer\.(moe_fp8_parameter_order_v1|distributed)\."):
+        dist_checkpointing.load(other, str(tmp_path))
+
+
 def test_one_line_says_what_was_converted(capsys):
     config = layer_config(
         "blockwise", first_last_layers_bf16=True, num_layers_at_start_in_bf16=0, transformer_impl="local"

@@ -60,7 +60,9 @@ class Activation:
             return FUNCTIONS[self.function](soften(h, self.soft_clamp))
         gate, up = h.chunk(2, dim=-1)
         if self.clamp is not None:
-            gate, up = gate.clamp(max=self.clamp), up.clamp(-self.clamp, self.clamp)
+            # The gradient passes at the bound itself. For `Tensor.clamp`, that depends on the version of torch.
+            gate = torch.where(gate > self.clamp, self.clamp, gate)
+            up = torch.where(up.abs() > self.clamp, self.clamp * up.detach().sign(), up)
         gate = soften(gate, self.soft_clamp) * gate.sigmoid() if self.soft_clamp else FUNCTIONS[self.function](gate)
         return gate * (soften(up, self.up_soft_clamp) + self.offset)
 

@@ -53,7 +53,7 @@ class Schedule(NamedTuple):
         return self.starts.shape[0] - 1
 
     def row_ends(self) -> Tensor:
-        return self.starts[1:, 1].contiguous()
+        return self.starts[1:, 1].clone(memory_format=torch.contiguous_format)  # Stride 1 even for one expert.
 
     def locate_rows(self, rows: int) -> tuple[Tensor, Tensor]:
         """Return each row's position among the padded tiles, and its expert. Unowned rows get some valid ones."""

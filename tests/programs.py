@@ -1,11 +1,17 @@
 """Run the product as its users do, in a process of its own."""
 
+import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
+cpu_ranks = pytest.mark.skipif(
+    importlib.util.find_spec("transformer_engine") is not None, reason="Transformer Engine's layers need a GPU"
+)
 
 
 def python(*arguments, cwd=ROOT, ranks=None, gpu=True):

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 
 import pytest
@@ -7,11 +6,7 @@ from typer.testing import CliRunner
 
 from moe_fp8.cli import app
 
-from ..programs import python, succeeds
-
-on_cpu = pytest.mark.skipif(
-    importlib.util.find_spec("transformer_engine") is not None, reason="Transformer Engine's layers need a GPU"
-)
+from ..programs import cpu_ranks, python, succeeds
 
 
 def read_log(path):
@@ -30,7 +25,7 @@ def test_the_built_in_job_learns(tmp_path):
     assert done.stderr.count("moe-fp8: 2 MoE layers use blockwise on") == 1
 
 
-@on_cpu
+@cpu_ranks
 def test_two_ranks_with_expert_parallelism_match_stock(tmp_path):
     (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 50)
     (tmp_path / "job.yaml").write_text("data: text\nsteps: 3\nexpert_model_parallel_size: 2\noverlap_grad_reduce: true")

@@ -17,7 +17,8 @@ from ..recipes import RECIPES
 Count = Annotated[int, Field(ge=1)]
 Width = Annotated[int, Field(ge=1, multiple_of=WIDTH_MULTIPLE)]
 NonNegative = Annotated[float, Field(ge=0)]
-_OFF = ("off", "false", "no", "none", "null", "~")
+_NULL = ("null", "~")
+_OFF = ("off", "false", "no", "none", *_NULL)
 
 
 class JobError(Exception):
@@ -63,10 +64,12 @@ class Job(BaseModel):
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         name = info.field_name or ""
-        if not isinstance(value, str) or name == "log":
+        if name in ("data", "log") and (value == "" or (isinstance(value, list) and "" in value)):
+            raise ValueError("a path cannot be empty")  # It would stand for the working directory.
+        if not isinstance(value, str):
             return value
-        if name == "data":
-            return [value]
+        if name in ("data", "log"):
+            return cls.model_fields[name].default if value.lower() in _NULL else [value] if name == "data" else value
         if cls.model_fields[name].annotation is int and "e" in value.lower():
             return float(value)
         return "off" if name == "moe_fp8" and value.lower() in _OFF else value.lower()

@@ -43,6 +43,10 @@ def test_ways_to_write_off(tmp_path, off):
     assert load(tmp_path, f"moe_fp8: {off}").moe_fp8 == load(tmp_path, CLEAN, f"moe_fp8={off}").moe_fp8 == "off"
 
 
+def test_null_paths_are_the_defaults(tmp_path):
+    assert load(tmp_path, "data: ~\nlog: null") == Job()
+
+
 def test_overrides(tmp_path):
     job = load(tmp_path, CLEAN, "lr=3e-4", "steps=2e3", "bias=False", "data=[a=b.txt, 2024]", "log=Out/1.jsonl")
     assert (job.lr, job.steps, job.bias) == (3e-4, 2000, False)
@@ -62,6 +66,8 @@ def test_overrides(tmp_path):
         ("steps: 2.5", [], "steps = .*2.5"),
         ("steps: true", [], "steps = .*[Tt]rue"),
         ("steps:", [], "steps = "),
+        ("data:", [], "data = '': a path cannot be empty"),
+        (CLEAN, ["log="], "log = '': a path cannot be empty"),
         ("lr: nan", [], "lr = .*finite"),
         ("hidden_size: 100", [], "hidden_size = .*multiple of 16"),
         ("moe_fp8: blockwize", [], "moe_fp8 = 'blockwize': choose from: blockwise, bf16, off"),

@@ -83,7 +83,7 @@ class MegatronExperts(MegatronModule, WeightCachingModule):
 
 
 class SequentiallyInitializedExperts(MegatronExperts):
-    """Takes the place of `SequentialMLP`, which initializes one whole expert after another."""
+    """Takes the place of `SequentialMLP`, which initializes one whole expert after another, or of `GroupedMLP`."""
 
     def _initialization_order(self) -> Iterable[tuple[ExpertLinear, int]]:
         return sorted(super()._initialization_order(), key=lambda pair: pair[1])

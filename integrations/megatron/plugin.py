@@ -74,7 +74,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
         raise ValueError(
             f"moe_fp8 replaces {', '.join(_STOCK_EXPERTS)}, but the layer spec has custom experts: {stock}."
         )
-    submodules.experts = SequentiallyInitializedExperts if stock.__name__ == "SequentialMLP" else MegatronExperts
+    submodules.experts = MegatronExperts if stock.__name__ == "TEGroupedMLP" else SequentiallyInitializedExperts
     original(*call.args, **call.kwargs)
     layer.experts.recipe = recipe_of_layer(layer)
     took_effect = True

@@ -30,6 +30,8 @@ class ExpertLinear(nn.Module):
         super().__init__()
         self.num_gemms, self.full_shape, self.partition_dim, self.parts = experts, shape, partition_dim, parts
         self.config, self.groups = config, groups
+        kinds = ("weight", "bias") if config.add_bias_linear else ("weight",)
+        self._names = {kind: [f"{kind}{index}" for index in range(experts)] for kind in kinds}
         self._backlog: list[Callable[[], None]] = []
         self._delayed_hooks: list[Callable[[], None]] = []
 
@@ -68,8 +70,8 @@ class ExpertLinear(nn.Module):
 
     def forward(self) -> dict[str, list[Tensor]]:
         """Return the weights, and the biases if any. Being called runs the hooks in which DDP waits for them."""
-        ordered: list[Any] = list(self._parameters.values())
-        return {"weight": ordered[::2], "bias": ordered[1::2]} if self.config.add_bias_linear else {"weight": ordered}
+        parameters: dict[str, Any] = self._parameters  # `getattr` is slow on a module, and this runs on every call.
+        return {kind: [parameters[name] for name in names] for kind, names in self._names.items()}
 
     def sink_for(self, parameters: list[Tensor]) -> MainGradSink | None:
         # Only if DDP has handed over its hooks will it wait for `backward_dw` before it reduces.

@@ -97,6 +97,14 @@ def test_any_extra_state_loads_strictly(extra_state):
     assert all(parameter.eq(1).all() for parameter in experts.parameters())
 
 
+def test_a_parameter_that_is_registered_again_keeps_its_expert():
+    layer = moe_layer("blockwise")
+    weight = layer.experts.linear_fc1.weight0
+    del layer.experts.linear_fc1.weight0
+    layer.experts.linear_fc1.weight0 = weight
+    assert torch.equal(results(layer)["y"], results(moe_layer("blockwise"))["y"])
+
+
 def test_hooks_of_the_modules_that_own_parameters_run_before_they_are_read():
     layer = moe_layer("blockwise")
     layer.experts.linear_fc2.register_forward_pre_hook(

@@ -10,8 +10,10 @@ from triton.compiler import CompiledKernel
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from .format import TILE, Format
 from .gemm_hopper_kernel import gemm
-from .layout import TILE, Operand, Schedule, Weights, count_blocks
+from .groups import Schedule, count_blocks
+from .layout import Operand, Weights
 from .members import Members, PerExpert, address
 
 _CODES = gl.NVMMASharedLayout(128, 8, rank=2)
@@ -25,6 +27,7 @@ _compiled: dict[Hashable, CompiledKernel] = {}
 class Shape:
     """What a kernel is compiled for. `n` and `k` are the widths of one part."""
 
+    format: Format  # The left operand's. It decides the right one's.
     n: int
     k: int = 0  # The weight gradient's depth comes from the schedule.
     m: int = 0  # So does the other products' height.
@@ -32,6 +35,12 @@ class Shape:
     k_parts: int = 1
     add: bool = False
     stages: int = 4
+    mode: int = 0
+    interval: int = 16
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.format.span is not None
 
     @property
     def weight_gradient(self) -> bool:
@@ -118,10 +127,10 @@ def _specialization(argument: object) -> Hashable:
 
 def _launch(a: Operand, b: Operand | Weights, epilogue: tuple[object, ...], schedule: Schedule, shape: Shape) -> None:
     assert a.scales is not None
-    a_scales = TensorDescriptor(a.scales, [a.scales.numel()], [1], [TILE], _SCALES)
-    device, varying = a.codes.device, (b.scales, *epilogue, *schedule)
-    descriptors = _matrix(a.codes, TILE), a_scales, _matrix(b.codes, 2 * TILE)
-    arguments = *descriptors, *varying, schedule.experts, schedule.capacity, shape
+    a_scales = TensorDescriptor(a.scales, [a.scales.numel()], [1], [TILE], _SCALES) if shape.block_scaled else a.scales
+    device, varying = a.codes.device, (a_scales, b.scales, *epilogue, *schedule)
+    codes = _matrix(a.codes, TILE), _matrix(b.codes, 2 * TILE)
+    arguments = *codes, *varying, schedule.experts, schedule.capacity, shape
     # Triton's own look-up prints every descriptor's layout, which takes longer than the rest of the launch.
     key, grid = (device, shape, *map(_specialization, varying)), (_multiprocessors(device), 1, 1)
     if compiled := _compiled.get(key):
@@ -134,16 +143,18 @@ def product(
     a: Operand, weights: Weights, schedule: Schedule, dtype: torch.dtype, bias: Tensor | None, probs: Tensor | None
 ) -> Tensor:
     """See `gemm_portable.product`."""
-    (rows, k), (_, _, n, n_parts, k_parts) = a.codes.shape, weights
+    (rows, k), (_, _, _, n, n_parts, k_parts) = a.codes.shape, weights
     out = a.codes.new_empty((rows, n), dtype=dtype)
+    assert a.format is not None
     if rows:  # A descriptor cannot be empty.
         stages = 4 if dtype.itemsize == 2 else 3  # Staging FP32 outputs takes the room of one stage.
-        shape = Shape(n // n_parts, k // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages)
+        shape = Shape(a.format, n // n_parts, k // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages)
         _launch(a, weights, (bias, probs, _row_window(out, n_parts)), schedule, shape)
     return out
 
 
 def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
     """See `gemm_portable.weight_gradient`."""
-    shape = Shape(x.codes.shape[1], m=grad.codes.shape[1], add=add)
+    assert grad.format is not None
+    shape = Shape(grad.format, x.codes.shape[1], m=grad.codes.shape[1], add=add)
     _launch(grad, x, (None, None, address(out)), schedule, shape)

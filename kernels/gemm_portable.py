@@ -1,21 +1,59 @@
-"""The block-scaled grouped GEMM in plain Triton, for FP8 GPUs other than Hopper."""
+"""The FP8 grouped GEMM in plain Triton, for every recipe and FP8 GPU."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .layout import Operand, Schedule, Weights, count_blocks
+from .groups import Schedule, count_blocks
+from .layout import Operand, Weights, addressable
 from .members import PerExpert, address, member
-from .tile import within
+from .places import within
 
 _LAUNCH = {"num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
-def _step(total: tl.tensor, a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scale: tl.tensor) -> tl.tensor:
+def _slab_scales(
+    scales: tl.tensor,
+    expert: tl.tensor,
+    slab: tl.tensor,
+    block: tl.tensor,
+    COLS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """The scales of 128 columns of a column-wise operand's slab: one, a vector, or for E8M0 several a column."""
+    cols = block * 128 + tl.arange(0, 128)
+    real = within(cols, COLS, COLS % 128 == 0)
+    if FORMAT.per_tensor:
+        return tl.load(scales + expert)
+    elif FORMAT.per_tile:
+        return tl.load(scales + slab * ((COLS + 127) // 128) + block)
+    elif FORMAT.rule == "e8m0":
+        return tl.load(scales + (slab * COLS + cols[:, None]) * 4 + tl.arange(0, 4)[None, :], real[:, None], other=0)
+    else:
+        return tl.load(scales + (expert if FORMAT.per_row else slab) * COLS + cols, real, other=0.0)
+
+
+@triton.jit
+def _step(total: tl.tensor, a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scales: tl.tensor) -> tl.tensor:
     """Add the product of [128, k] and [k, 128] codes, promoted to FP32."""
-    return total + tl.dot(a, b) * (a_scales * b_scale)[:, None]
+    if a_scales.dtype == tl.uint8:
+        return tl.dot_scaled(a, a_scales, "e4m3", b, b_scales, "e4m3", total)
+    else:
+        if len(b_scales.shape) == 0:
+            a_scales *= b_scales
+        return total + tl.dot(a, b) * (a_scales[:, None] if len(a_scales.shape) == 1 else a_scales)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, b_scales: tl.tensor, expert: tl.tensor, block: tl.tensor, COLS: tl.constexpr, B: tl.constexpr
+) -> tl.tensor:
+    """Apply the scales that `_step` leaves out: those of whole output columns."""
+    if B.per_row:
+        total *= _slab_scales(b_scales, expert, 0, block, COLS, B)[None, :]
+    return total
 
 
 @triton.jit(do_not_specialize_on_alignment=["probs"])
@@ -28,50 +66,68 @@ def _product(
     probs: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     N_PARTS: tl.constexpr,
     K_PARTS: tl.constexpr,
 ) -> None:
-    """`N` and `K` are the widths of one part."""
+    """`A` and `B` are the operands' formats. `N` and `K` are the widths of one part."""
     N_BLOCKS: tl.constexpr = (N + 127) // 128
     K_BLOCKS: tl.constexpr = (K + 127) // 128
+    SLAB_ROWS: tl.constexpr = N_PARTS * N_BLOCKS * 128
     tile, n = tl.program_id(0) // (N_PARTS * N_BLOCKS), tl.program_id(0) % (N_PARTS * N_BLOCKS)
     capacity = tl.num_programs(0) // (N_PARTS * N_BLOCKS)
     count = tl.load(tiles + 3 * tile + 2)
     if count > 0:
         expert = tl.load(tiles + 3 * tile).to(tl.int64)
         lanes = tl.arange(0, 128)
-        rows = (tl.load(tiles + 3 * tile + 1).to(tl.int64) + lanes)[:, None]
-        live = (lanes < count)[:, None]
+        first_row = tl.load(tiles + 3 * tile + 1).to(tl.int64)
+        rows, live = (first_row + lanes)[:, None], (lanes < count)[:, None]
         total = tl.zeros((128, 128), tl.float32)
         for k in range(K_PARTS * K_BLOCKS):
-            depth = (k % K_BLOCKS * 128 + lanes)[None, :]
-            block = (expert * (K_PARTS * K_BLOCKS) + k) * (N_PARTS * N_BLOCKS) + n
+            if A.per_tensor:
+                row_scales = tl.load(a_scales + expert)
+            elif A.per_row:
+                row_scales = tl.load(a_scales + first_row + lanes, lanes < count, other=0.0)
+            elif A.rule == "e8m0":
+                runs = (k % K_BLOCKS * 4 + tl.arange(0, 4))[None, :]
+                at = (rows * K_PARTS + k // K_BLOCKS) * ((K + 31) // 32) + runs
+                row_scales = tl.load(a_scales + at, live & within(runs, (K + 31) // 32, K % 128 == 0), other=0)
+            else:
+                row_scales = tl.load(a_scales + (k * capacity + tile).to(tl.int64) * 128 + lanes)
+            depth, slab = (k % K_BLOCKS * 128 + lanes)[None, :], expert * (K_PARTS * K_BLOCKS) + k
+            inside = live & within(depth, K, K % 128 == 0)
             total = _step(
                 total,
-                tl.load(a + rows * (K_PARTS * K) + k // K_BLOCKS * K + depth, live & within(depth, K), other=0.0),
-                tl.load(a_scales + (k * capacity + tile).to(tl.int64) * 128 + lanes),
-                tl.load(b + block * (128 * 128) + lanes[None, :] * 128 + lanes[:, None]),
-                tl.load(b_scales + block),
+                tl.load(a + rows * (K_PARTS * K) + k // K_BLOCKS * K + depth, inside, other=0.0),
+                row_scales,
+                tl.load(b + (slab * SLAB_ROWS + n * 128) * 128 + lanes[None, :] * 128 + lanes[:, None]),
+                _slab_scales(b_scales, expert, slab, n, SLAB_ROWS, B),
             )
+        total = _finish(total, b_scales, expert, n, SLAB_ROWS, B)
         cols = (n % N_BLOCKS * 128 + lanes)[None, :]
-        real, cols = within(cols, N), n // N_BLOCKS * N + cols
+        real, cols = within(cols, N, N % 128 == 0), n // N_BLOCKS * N + cols
         if bias is not None:
             shift = tl.load(bias + expert * (N_PARTS * N) + cols, real).to(tl.float32)
             total += shift if probs is None else shift * tl.load(probs + rows, live).to(tl.float32)
         tl.store(out + rows * (N_PARTS * N) + cols, total, live & real)
 
 
+def _buffers(operand: Operand | Weights) -> tuple[Tensor, Tensor | None]:
+    return operand.codes, addressable(operand.scales)
+
+
 def product(
     a: Operand, weights: Weights, schedule: Schedule, dtype: torch.dtype, bias: Tensor | None, probs: Tensor | None
 ) -> Tensor:
     """Return `a x weightsᵀ + bias * probs`, each row with its own expert's weights and bias."""
-    (rows, k), (codes, scales, n, n_parts, k_parts) = a.codes.shape, weights
+    (rows, k), (_, _, format, n, n_parts, k_parts) = a.codes.shape, weights
     out = a.codes.new_empty((rows, n), dtype=dtype)
-    shape = (n // n_parts, k // k_parts, n_parts, k_parts)
+    constants = a.format, format, n // n_parts, k // k_parts, n_parts, k_parts
     grid = (schedule.capacity * count_blocks(n, n_parts),)
-    _product[grid](a.codes, a.scales, codes, scales, bias, probs, out, schedule.tiles, *shape, **_LAUNCH)
+    _product[grid](*_buffers(a), *_buffers(weights), bias, probs, out, schedule.tiles, *constants, **_LAUNCH)
     return out
 
 
@@ -83,6 +139,8 @@ def _weight_gradient(
     b_scales: tl.tensor,
     out: tl.tuple,
     starts: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     ADD: tl.constexpr,
@@ -93,17 +151,20 @@ def _weight_gradient(
     expert, m, n = index // (M_BLOCKS * N_BLOCKS), index // N_BLOCKS % M_BLOCKS, index % N_BLOCKS
     lanes = tl.arange(0, 128)
     rows, cols = m * 128 + lanes, n * 128 + lanes
-    real_rows, real_cols = within(rows, M), within(cols, N)
+    real_rows, real_cols = within(rows, M, M % 128 == 0), within(cols, N, N % 128 == 0)
+    first, end = tl.load(starts + 2 * expert), tl.load(starts + 2 * expert + 2)
     total = tl.zeros((128, 128), tl.float32)
-    for tile in range(tl.load(starts + 2 * expert), tl.load(starts + 2 * expert + 2)):
+    for tile in range(first, end):
         slab = tl.cast(tile, tl.int64)
         total = _step(
             total,
             tl.load(a + (slab * M + rows[:, None]) * 128 + lanes[None, :], real_rows[:, None], other=0.0),
-            tl.load(a_scales + slab * M + rows, real_rows, other=0.0),
+            _slab_scales(a_scales, expert, slab, m, M, A),
             tl.load(b + (slab * N + cols[None, :]) * 128 + lanes[:, None], real_cols[None, :], other=0.0),
-            tl.load(b_scales + slab * N_BLOCKS + n),
+            _slab_scales(b_scales, expert, slab, n, N, B),
         )
+    if first < end:  # Nothing wrote an empty expert's scales.
+        total = _finish(total, b_scales, expert, n, N, B)
     target = member(out, expert) + rows[:, None].to(tl.int64) * N + cols[None, :]
     inside = real_rows[:, None] & real_cols[None, :]
     if ADD:
@@ -112,7 +173,7 @@ def _weight_gradient(
 
 
 def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
-    """Write or add `gradᵀ x x` for each expert. Both are column-wise: `grad` scaled by vector, `x` by tile."""
+    """Write or add `gradᵀ x x` for each expert. Both are column-wise."""
     m, n = grad.codes.shape[1], x.codes.shape[1]
-    grid = (schedule.experts * count_blocks(m) * count_blocks(n),)
-    _weight_gradient[grid](*grad[:2], *x[:2], address(out), schedule.starts, m, n, add, **_LAUNCH)
+    grid, constants = (schedule.experts * count_blocks(m) * count_blocks(n),), (grad.format, x.format, m, n, add)
+    _weight_gradient[grid](*_buffers(grad), *_buffers(x), address(out), schedule.starts, *constants, **_LAUNCH)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .layout import Operand, Schedule, Weights
+from .groups import Schedule
+from .layout import Operand, Weights
 from .members import PerExpert
 
 
@@ -16,7 +17,7 @@ def product(
     out = torch._grouped_mm(a.codes, weights.codes.mT, schedule.row_ends())
     if bias is None:
         return out
-    shift = bias[schedule.locate_rows(rows)[1]]
+    shift = bias[schedule.owners(rows)]
     return out.add_(shift) if probs is None else out.addcmul_(shift, probs[:, None])
 
 

@@ -1,139 +1,156 @@
-"""How the kernels lay out their operands.
-
-Every expert's rows are cut into tiles of 128; its last tile may be short. A `Schedule` lists the tiles.
-A matrix may consist of `parts` equal runs of columns (a GLU's gate and up), and blocks restart in each.
-"""
+"""How the kernels lay out their operands."""
 
 from __future__ import annotations
 
-import enum
-import itertools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-TILE = 128
-FP8 = torch.float8_e4m3fn
+from .format import TILE, Format
+from .groups import Groups, Ragged, Schedule, count_blocks
 
-
-def count_blocks(width: int, parts: int = 1) -> int:
-    return parts * -(-width // (parts * TILE))
-
-
-class Scaling(enum.Enum):
-    """Which elements share a scale."""
-
-    NONE = enum.auto()  # Not quantized: the values keep their dtype.
-    VECTOR = enum.auto()  # 128 elements along the dimension that the GEMM reduces.
-    TILE = enum.auto()  # 128 x 128 elements.
-
-
-class Schedule(NamedTuple):
-    """The row tiles of all experts, in order."""
-
-    tiles: Tensor  # int32 [capacity, 3]: expert, first row, row count. Unused tiles come last, with no rows.
-    starts: Tensor  # int32 [experts + 1, 2]: first tile, first row. The last entry holds the totals.
-
-    @staticmethod
-    def allocate(experts: int, rows: int, device: torch.device) -> Schedule:
-        # Enough for any split of the rows, so that no size depends on counts that only the device knows.
-        capacity = max(1, min(rows, (rows + (TILE - 1) * experts) // TILE))
-        return Schedule(
-            torch.empty((capacity, 3), dtype=torch.int32, device=device),
-            torch.empty((experts + 1, 2), dtype=torch.int32, device=device),
-        )
-
-    @property
-    def capacity(self) -> int:
-        return self.tiles.shape[0]
-
-    @property
-    def experts(self) -> int:
-        return self.starts.shape[0] - 1
-
-    def row_ends(self) -> Tensor:
-        return self.starts[1:, 1].clone(memory_format=torch.contiguous_format)  # Stride 1 even for one expert.
-
-    def locate_rows(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Return each row's position among the padded tiles, and its expert. Unowned rows get some valid ones."""
-        row = torch.arange(rows, device=self.starts.device)
-        expert = torch.searchsorted(self.row_ends(), row, right=True).clamp_(max=self.experts - 1)
-        first_tile, first_row = self.starts[expert].long().unbind(1)
-        return (first_tile * TILE + row - first_row).clamp_(max=self.capacity * TILE - 1), expert
-
-    def spans(self) -> list[list[tuple[int, int]]]:
-        """Each expert's range of tiles, and each expert's range of rows. This waits for the device."""
-        return [list(itertools.pairwise(starts)) for starts in self.starts.T.tolist()]
+Shape = tuple[Any, ...]
 
 
 class Operand(NamedTuple):
-    """Activations or gradients, ready for a GEMM.
+    """A group of activations or gradients, in one format and direction. `shapes` gives the layout.
 
-    |             | codes                 | scales, VECTOR             | scales, TILE       |
-    | row-wise    | [rows, cols]          | [blocks, capacity * 128]   | [blocks, capacity] |
-    | column-wise | [capacity, cols, 128] | [capacity, cols]           | [capacity, blocks] |
-
-    Row-wise codes are not padded, since they are what backward keeps. Column-wise codes are one transposed
-    slab a tile, padded with zeros. With `Scaling.NONE`, `codes` is the plain matrix in either role.
+    Without a format, `codes` is the plain matrix in either direction.
     """
 
     codes: Tensor
-    scales: Tensor | None
-    scaling: Scaling
+    scales: Tensor | None = None
+    format: Format | None = None
+    tensor_scales: Tensor | None = None  # FP32 [members], for a two-level format.
+
+
+def shapes(
+    format: Format, columnwise: bool, rows: Any, cols: Any, parts: int, members: int, tiles: Any, scheduled: bool
+) -> tuple[Shape, Shape]:
+    """The shapes of an operand's codes and scales. Sizes may be arrays, for all the members of a ragged group.
+
+    Row-wise codes are not padded, since they are what backward keeps. Column-wise codes are one transposed slab a
+    tile, padded with zeros. In a `Schedule`, row-wise scales of 128 columns are transposed for the GEMM's TMA.
+    """
+    codes = (tiles, cols, format.count_codes(TILE)) if columnwise else (rows, format.count_codes(cols, parts))
+    if format.per_tensor:
+        return codes, (members,)
+    if not columnwise:
+        along = format.count_scales(cols, parts)
+        if scheduled and format.span == TILE:
+            return codes, (along, tiles if format.per_tile else tiles * TILE)
+        return codes, (tiles if format.per_tile else rows, along)
+    if format.per_row:
+        return codes, (members, cols)
+    if format.per_tile:
+        return codes, (tiles, count_blocks(cols, parts))
+    return codes, (tiles, cols) if format.span == TILE else (tiles, cols, format.count_scales(TILE))
+
+
+def ragged_sizes(groups: Ragged, format: Format, columnwise: bool, parts: int) -> list[np.ndarray]:
+    """How many codes, and how many scales, each member has."""
+    heights, widths = np.array(groups, dtype=np.int64)
+    found = shapes(format, columnwise, heights, parts * widths, parts, 1, -(-heights // TILE), False)
+    return [math.prod(shape, start=np.ones_like(heights)) for shape in found]
+
+
+def allocate_operand(
+    like: Tensor, shape: Shape, groups: Groups, format: Format, columnwise: bool, parts: int = 1
+) -> Operand:
+    """Make room for a copy of values that have `shape`, on the device of `like`."""
+    if isinstance(groups, Ragged):
+        codes, scales = ((int(sizes.sum()),) for sizes in ragged_sizes(groups, format, columnwise, parts))
+    else:
+        (rows, cols), scheduled = shape, isinstance(groups, Schedule)
+        codes, scales = shapes(format, columnwise, rows, cols, parts, groups.experts, groups.capacity, scheduled)
+    return Operand(
+        like.new_empty(codes, dtype=format.code_dtype),
+        like.new_empty(scales, dtype=format.scale_dtype),
+        format,
+        like.new_empty(groups.experts, dtype=torch.float32) if format.two_level else None,
+    )
+
+
+class Delayed(NamedTuple):
+    """Take per-tensor scales from amaxes that are known beforehand. Both tensors are FP32 [members]."""
+
+    known: Tensor  # Zero where nothing is known. Such a member is scaled by its own amax.
+    observed: Tensor  # Zeroed. It gets each member's own amax.
+    complete: bool  # Whether the host is sure that `known` holds no zero.
+
+
+class Copies(NamedTuple):
+    """What a pass over a group writes. Anything may be left out."""
+
+    rowwise: Operand | None = None
+    columnwise: Operand | None = None
+    column_sums: Tensor | None = None  # FP32 [tiles, cols]: one sum a tile, taken before quantization.
+    parts: int = 1
+    delayed: Delayed | None = None
+
+    @staticmethod
+    def allocate(
+        like: Tensor,
+        shape: Shape,
+        groups: Groups,
+        rowwise: Format | None = None,
+        columnwise: Format | None = None,
+        column_sums: bool = False,
+        parts: int = 1,
+        delayed: Delayed | None = None,
+    ) -> Copies:
+        by_row = allocate_operand(like, shape, groups, rowwise, False, parts) if rowwise else None
+        by_column = allocate_operand(like, shape, groups, columnwise, True, parts) if columnwise else None
+        sums = None
+        if column_sums:
+            assert not isinstance(groups, Ragged)
+            sums = like.new_empty((groups.capacity, shape[1]), dtype=torch.float32)
+        return Copies(by_row, by_column, sums, parts, delayed if rowwise or columnwise else None)
+
+    def unquantized(self, matrix: Tensor) -> Copies:
+        """These column sums, with `matrix` as the copy in both directions."""
+        operand = Operand(matrix)
+        return Copies(operand, operand, self.column_sums, self.parts)
+
+
+def allocate_transpose(x: Operand, schedule: Schedule, format: Format) -> Copies:
+    """Make room for a column-wise copy of the row-wise `x`. Under one scale a tensor, it shares that of `x`."""
+    copy = allocate_operand(x.codes, x.codes.shape, schedule, format, True)
+    return Copies(None, copy._replace(scales=x.scales) if format.per_tensor and format == x.format else copy)
 
 
 class Weights(NamedTuple):
     """All experts' weights as the right operand of `rows x [n, k]ᵀ`.
 
-    Quantized, each part is padded with zeros to whole blocks: codes are [experts, k blocks, n blocks * 128, 128]
-    and scales [experts, k blocks, n blocks]. Not quantized, codes are [experts, n, k] and there are no scales.
+    Quantized, each part is padded with zeros to whole blocks, and codes are [experts, k blocks, n blocks * 128, 128].
+    Codes and scales are laid out like a column-wise operand of the padded [k, n] matrices. Not quantized, codes are
+    [experts, n, k].
     """
 
     codes: Tensor
     scales: Tensor | None
+    format: Format | None
     n: int
-    n_parts: int
-    k_parts: int
+    n_parts: int = 1
+    k_parts: int = 1
 
 
-class Copies(NamedTuple):
-    """What one pass over a matrix writes. Anything may be left out."""
-
-    rowwise: Operand | None
-    columnwise: Operand | None
-    column_sums: Tensor | None  # FP32 [capacity, cols]: one sum a tile, taken before quantization.
-
-    @staticmethod
-    def allocate(
-        like: Tensor,
-        cols: int,
-        schedule: Schedule,
-        rowwise: Scaling | None = None,
-        columnwise: Scaling | None = None,
-        column_sums: bool = False,
-        parts: int = 1,
-    ) -> Copies:
-        """Make room for copies of a matrix with the rows, dtype and device of `like`."""
-        rows, capacity, blocks = like.shape[0], schedule.capacity, count_blocks(cols, parts)
-
-        def operand(scaling: Scaling, codes: tuple[int, ...], scales: tuple[int, ...]) -> Operand:
-            return Operand(like.new_empty(codes, dtype=FP8), like.new_empty(scales, dtype=torch.float32), scaling)
-
-        by_row = by_column = None
-        if Scaling.NONE in (rowwise, columnwise):
-            by_row = by_column = Operand(like.new_empty((rows, cols)), None, Scaling.NONE)
-        else:
-            if rowwise is not None:
-                scales = (blocks, capacity if rowwise is Scaling.TILE else capacity * TILE)
-                by_row = operand(rowwise, (rows, cols), scales)
-            if columnwise is not None:
-                scales = (capacity, blocks if columnwise is Scaling.TILE else cols)
-                by_column = operand(columnwise, (capacity, cols, TILE), scales)
-        return Copies(by_row, by_column, like.new_empty((capacity, cols), dtype=torch.float32) if column_sums else None)
+def allocate_weights(like: Tensor, format: Format, experts: int, n: int, k: int, n_parts: int, k_parts: int) -> Weights:
+    cols, slabs = TILE * count_blocks(n, n_parts), count_blocks(k, k_parts)
+    _, scales = shapes(format, True, None, cols, 1, experts, slabs, False)
+    return Weights(
+        like.new_empty((experts, slabs, cols, TILE), dtype=format.code_dtype),
+        like.new_empty(scales if format.span is None else (experts, *scales), dtype=format.scale_dtype),
+        format,
+        n,
+        n_parts,
+        k_parts,
+    )
 
 
-def allocate_weights(like: Tensor, experts: int, n: int, k: int, n_parts: int, k_parts: int) -> Weights:
-    n_blocks, k_blocks = count_blocks(n, n_parts), count_blocks(k, k_parts)
-    codes = like.new_empty((experts, k_blocks, n_blocks * TILE, TILE), dtype=FP8)
-    return Weights(codes, like.new_empty((experts, k_blocks, n_blocks), dtype=torch.float32), n, n_parts, k_parts)
+def addressable(scales: Tensor | None) -> Tensor | None:
+    """Triton has no E8M0 type, so kernels get those scales as bytes."""
+    return scales.view(torch.uint8) if scales is not None and scales.dtype == torch.float8_e8m0fnu else scales

@@ -1,7 +1,7 @@
-"""The passes over activations and gradients. Each reads its input once and writes all the copies asked for.
+"""The passes over activations and gradients. Each reads its input once and writes all the copies asked for, after a
+measuring pass of the same kernel if a scale spans more than a program holds.
 
 `row_dots` is FP32 [blocks, rows] throughout: one partial dot product a row and block of columns.
-Warps, register caps and prefetch distances are the best measured on an H100. Any others give the same results.
 """
 
 import triton
@@ -9,10 +9,20 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import Activation, gate_factor, up_factor
-from .layout import Copies, Operand, Schedule, count_blocks
-from .tile import Place, as_targets, load_per_row, load_tile, locate, prefetch_tile, within, write_copies
+from .copies import has_work, read_copy, write_copies
+from .format import TILE
+from .groups import Groups, Schedule
+from .launch import Tuning, launch
+from .layout import Copies, Operand, addressable
+from .places import Place, load_per_row, load_tile, locate, prefetch_tile, real_cols
 
-_kernel = triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["probs", "row_dots"])
+_kernel = triton.jit(do_not_specialize=["rows", "size", "width"], do_not_specialize_on_alignment=["probs", "row_dots"])
+
+QUANTIZE = Tuning(warps=4, ahead=160)
+REQUANTIZE = Tuning(warps=4, ahead=300, measured_rows=TILE)
+DEQUANTIZE = Tuning(warps=8)
+ACTIVATE = Tuning(warps=16, registers=64)
+ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128)
 
 
 @triton.jit
@@ -24,72 +34,88 @@ def _store_row_dots(row_dots: tl.tensor, products: tl.tensor, place: Place, rows
 @_kernel
 def _quantize(
     x: tl.tensor,
-    tiles: tl.tensor,
-    targets: tl.tuple,
     probs: tl.tensor,
     bias: tl.tensor,
     row_dots: tl.tensor,
+    targets: tl.tuple,
+    F: tl.constexpr,
+    plan: tl.tensor,
     rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    WARPS: tl.constexpr,
+    size: tl.tensor,
+    width: tl.tensor,
+    T: tl.constexpr,
 ) -> None:
-    place = locate(tl.program_id(0), tl.num_programs(0), tiles, WIDTH, WARPS)
-    if place.count > 0:
-        values = load_tile(x, place, 0, WIDTH, 1)
-        prefetch_tile(x, place, rows, 0, WIDTH, 1, 160)
-        if row_dots is not None:
-            cols = place.cols[None, :]
-            own_bias = tl.load(bias + place.expert * WIDTH + cols, within(cols, WIDTH), other=0.0)
-            _store_row_dots(row_dots, values * own_bias.to(tl.float32), place, rows)
+    place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
+    if has_work(targets, place, T):
+        values = load_tile(x, place, 0, 1, T)
+        prefetch_tile(x, place, 0, 1, T)
+        if row_dots is not None and not T.measuring:
+            own_bias = bias + place.expert * place.width + place.cols[None, :]
+            products = values * tl.load(own_bias, real_cols(place, T)[None, :], other=0.0).to(tl.float32)
+            _store_row_dots(row_dots, products, place, rows)
         if probs is None:
-            write_copies(values, targets, place, 0, WIDTH, 1, WARPS)
+            write_copies(values, targets, place, 0, F, T)
         else:
-            write_copies(values, targets, place, 0, WIDTH, 1, WARPS, load_per_row(probs + place.first_row, place))
+            write_copies(values, targets, place, 0, F, T, load_per_row(probs, place))
 
 
 def quantize(
     x: Tensor,
-    schedule: Schedule,
+    groups: Groups,
     out: Copies,
     probs: Tensor | None = None,
     bias: Tensor | None = None,
     row_dots: Tensor | None = None,
 ) -> None:
     """Write copies of `x`. `probs` weight the column sums; `row_dots` gets each row times its expert's `bias`."""
-    rows, width = x.shape
-    grid = (schedule.capacity * count_blocks(width),)
-    _quantize[grid](x, schedule.tiles, as_targets(out), probs, bias, row_dots, rows, width, WARPS=4, num_warps=4)
+    launch(_quantize, QUANTIZE, groups, x, 1, (x, probs, bias, row_dots), (out,), square=row_dots is not None)
 
 
 @_kernel
-def _requantize(
+def _convert(
     codes: tl.tensor,
     scales: tl.tensor,
-    tiles: tl.tensor,
+    tensor_scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNWISE: tl.constexpr,
     targets: tl.tuple,
+    F: tl.constexpr,
+    plan: tl.tensor,
     rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    WARPS: tl.constexpr,
+    size: tl.tensor,
+    width: tl.tensor,
+    T: tl.constexpr,
 ) -> None:
-    place = locate(tl.program_id(0), tl.num_programs(0), tiles, WIDTH, WARPS)
+    PARTS: tl.constexpr = F.parts
+    place = locate(tl.program_id(0) // PARTS, tl.num_programs(0) // PARTS, plan, rows, size, width, T)
     if place.count > 0:
-        row_scales = load_per_row(scales + (place.block * place.tiles + place.tile) * 128, place)
-        values = load_tile(codes, place, 0, WIDTH, 1)
-        prefetch_tile(codes, place, rows, 0, WIDTH, 1, 300)
-        write_copies(values * row_scales, targets, place, 0, WIDTH, 1, WARPS)
+        part = tl.program_id(0) % PARTS
+        values = read_copy(codes, scales, tensor_scales, place, part, FORMAT, COLUMNWISE, PARTS, T)
+        prefetch_tile(codes, place, part, PARTS, T)
+        write_copies(values, targets, place, part, F, T)
 
 
 def requantize(x: Operand, schedule: Schedule, out: Copies) -> None:
-    """Write copies of a matrix that is held row-wise, with one scale a vector."""
-    rows, width = x.codes.shape
-    grid = (schedule.capacity * count_blocks(width),)
-    _requantize[grid](x.codes, x.scales, schedule.tiles, as_targets(out), rows, width, WARPS=4, num_warps=4)
+    """Fill what `allocate_transpose` returned for the row-wise FP8 operand `x`."""
+    assert out.columnwise is not None
+    scales = addressable(x.scales)
+    if out.columnwise.scales is x.scales:  # The codes only move.
+        scales, out = None, Copies(None, out.columnwise._replace(scales=None))
+    launch(_convert, REQUANTIZE, schedule, x.codes, 1, (x.codes, scales, x.tensor_scales, x.format, False), (out,))
+
+
+def dequantize(x: Operand, groups: Groups, out: Tensor, columnwise: bool = False, parts: int = 1) -> None:
+    """Write the values that `x` stands for. Rows that belong to no member are left as they are."""
+    assert x.format is not None
+    inputs = x.codes, addressable(x.scales), x.tensor_scales, x.format, columnwise
+    outs, square = (Copies(Operand(out), parts=parts),), columnwise or x.format.per_tile
+    launch(_convert, DEQUANTIZE._replace(jobs=parts), groups, out, parts, inputs, outs, square)
 
 
 @triton.jit
 def _times_probs(values: tl.tensor, probs: tl.tensor, place: Place) -> tl.tensor:
     if probs is not None:
-        values *= load_per_row(probs + place.first_row, place)
+        values *= load_per_row(probs, place)
     return values
 
 
@@ -97,29 +123,27 @@ def _times_probs(values: tl.tensor, probs: tl.tensor, place: Place) -> tl.tensor
 def _activate(
     h: tl.tensor,
     probs: tl.tensor,
-    tiles: tl.tensor,
-    targets: tl.tuple,
     ACTIVATION: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    WARPS: tl.constexpr,
+    targets: tl.tuple,
+    F: tl.constexpr,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    T: tl.constexpr,
 ) -> None:
-    place = locate(tl.program_id(0), tl.num_programs(0), tiles, WIDTH, WARPS)
-    if place.count > 0:
-        values = gate_factor(load_tile(h, place, 0, WIDTH, PARTS), ACTIVATION)[0]
+    PARTS: tl.constexpr = ACTIVATION.parts
+    place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
+    if has_work(targets, place, T):
+        values = gate_factor(load_tile(h, place, 0, PARTS, T), ACTIVATION)[0]
         if PARTS == 2:
-            values *= up_factor(load_tile(h, place, 1, WIDTH, PARTS), ACTIVATION)[0]
-        write_copies(_times_probs(values, probs, place), targets, place, 0, WIDTH, 1, WARPS)
+            values *= up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)[0]
+        write_copies(_times_probs(values, probs, place), targets, place, 0, F, T)
 
 
-def activate(h: Tensor, probs: Tensor | None, activation: Activation, schedule: Schedule, out: Copies) -> None:
+def activate(h: Tensor, probs: Tensor | None, activation: Activation, groups: Groups, out: Copies) -> None:
     """Write copies of `activation(h) * probs`."""
-    parts = activation.parts
-    width = h.shape[1] // parts
-    grid = (schedule.capacity * count_blocks(width),)
-    _activate[grid](
-        h, probs, schedule.tiles, as_targets(out), activation, width, parts, WARPS=16, num_warps=16, maxnreg=64
-    )
+    launch(_activate, ACTIVATE, groups, h, activation.parts, (h, probs, activation), (out,))
 
 
 @_kernel
@@ -127,37 +151,43 @@ def _activate_backward(
     grad: tl.tensor,
     h: tl.tensor,
     probs: tl.tensor,
-    tiles: tl.tensor,
-    h_targets: tl.tuple,
-    output_targets: tl.tuple,
     row_dots: tl.tensor,
-    rows: tl.tensor,
     ACTIVATION: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    WARPS: tl.constexpr,
+    h_targets: tl.tuple,
+    H_FORMATS: tl.constexpr,
+    output_targets: tl.tuple,
+    OUTPUT_FORMATS: tl.constexpr,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    T: tl.constexpr,
 ) -> None:
     """Neighbouring programs share a tile's inputs through L2: one for each part of h's gradient, one for the output.
 
-    One program for all would hold three tiles in registers, and be alone on its multiprocessor.
+    One program for all would hold three tiles in registers, and be alone on its multiprocessor. Measuring holds none.
     """
-    place = locate(tl.program_id(0) // (PARTS + 1), tl.num_programs(0) // (PARTS + 1), tiles, WIDTH, WARPS)
-    for JOB in tl.static_range(PARTS + 1):
-        if (tl.program_id(0) % (PARTS + 1) == JOB) & (place.count > 0):
-            incoming = load_tile(grad, place, 0, WIDTH, 1)
-            gate, gate_slope = gate_factor(load_tile(h, place, 0, WIDTH, PARTS), ACTIVATION)
+    PARTS: tl.constexpr = ACTIVATION.parts
+    JOBS: tl.constexpr = 1 if T.measuring else PARTS + 1
+    place = locate(tl.program_id(0) // JOBS, tl.num_programs(0) // JOBS, plan, rows, size, width, T)
+    live = has_work(h_targets, place, T) | has_work(output_targets, place, T)
+    for JOB in tl.static_range(JOBS):
+        if (tl.program_id(0) % JOBS == JOB) & live:
+            incoming = load_tile(grad, place, 0, 1, T)
+            gate, gate_slope = gate_factor(load_tile(h, place, 0, PARTS, T), ACTIVATION)
             up, up_slope = 1.0, 0.0
             if PARTS == 2:
-                up, up_slope = up_factor(load_tile(h, place, 1, WIDTH, PARTS), ACTIVATION)
-            if JOB < PARTS:
-                prefetch_tile(h, place, rows, JOB, WIDTH, PARTS, 50)
-                slope = gate_slope * up if JOB == 0 else gate * up_slope
-                write_copies(_times_probs(incoming, probs, place) * slope, h_targets, place, JOB, WIDTH, PARTS, WARPS)
-            else:
-                prefetch_tile(grad, place, rows, 0, WIDTH, 1, 50)
-                if row_dots is not None:
+                up, up_slope = up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)
+            for PART in tl.static_range(PARTS):
+                if T.measuring or JOB == PART:
+                    prefetch_tile(h, place, PART, PARTS, T)
+                    slope = gate_slope * up if PART == 0 else gate * up_slope
+                    write_copies(_times_probs(incoming, probs, place) * slope, h_targets, place, PART, H_FORMATS, T)
+            if T.measuring or JOB == PARTS:
+                prefetch_tile(grad, place, 0, 1, T)
+                if row_dots is not None and not T.measuring:
                     _store_row_dots(row_dots, incoming * (gate * up), place, rows)
-                write_copies(_times_probs(gate * up, probs, place), output_targets, place, 0, WIDTH, 1, WARPS)
+                write_copies(_times_probs(gate * up, probs, place), output_targets, place, 0, OUTPUT_FORMATS, T)
 
 
 def activate_backward(
@@ -165,7 +195,7 @@ def activate_backward(
     h: Tensor,
     probs: Tensor | None,
     activation: Activation,
-    schedule: Schedule,
+    groups: Groups,
     grad_h: Copies,
     output: Copies,
     row_dots: Tensor | None,
@@ -174,9 +204,5 @@ def activate_backward(
 
     `row_dots` gets the gradient of `probs`.
     """
-    (rows, width), parts = grad.shape, activation.parts
-    grid = (schedule.capacity * count_blocks(width) * (parts + 1),)
-    outputs = as_targets(grad_h), as_targets(output), row_dots
-    _activate_backward[grid](
-        grad, h, probs, schedule.tiles, *outputs, rows, activation, width, parts, WARPS=8, num_warps=8, maxnreg=128
-    )
+    tuning, inputs = ACTIVATE_BACKWARD._replace(jobs=activation.parts + 1), (grad, h, probs, row_dots, activation)
+    launch(_activate_backward, tuning, groups, grad, 1, inputs, (grad_h, output))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .layout import Schedule
+from .groups import Schedule
 from .members import PerExpert, address, member
 
 CHUNK = tl.constexpr(128)

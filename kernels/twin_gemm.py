@@ -1,23 +1,33 @@
-"""PyTorch twins of the block-scaled GEMMs: dequantize, and multiply in FP32."""
+"""PyTorch twins of the FP8 GEMMs: dequantize, and multiply in FP32."""
 
 import torch
 from torch import Tensor
 
-from .layout import TILE, Operand, Schedule, Weights
+from .format import TILE
+from .groups import Schedule
+from .layout import Operand, Weights
 from .members import PerExpert
-from .twin_passes import dequantize, pad_blocks, unpad_blocks, write_member
+from .twin_copies import dequantize, split_members
+from .twin_formats import decode
+from .twin_passes import pad_blocks, unpad_blocks, weight_views, write_member
+
+
+def _values(x: Operand, schedule: Schedule, columnwise: bool, parts: int = 1) -> list[Tensor]:
+    values = x.codes.new_empty((int(schedule.starts[-1, 1]), x.codes.shape[1]), dtype=torch.float32)
+    dequantize(x, schedule, values, columnwise, parts)
+    return split_members(values, schedule)
 
 
 def product(
     a: Operand, weights: Weights, schedule: Schedule, dtype: torch.dtype, bias: Tensor | None, probs: Tensor | None
 ) -> Tensor:
-    assert weights.scales is not None
-    left = pad_blocks(dequantize(a, schedule, len(a.codes), weights.k_parts), weights.k_parts).flatten(1)
-    out = left.new_empty((len(left), weights.n), dtype=dtype)
+    assert weights.format is not None
+    members, out = _values(a, schedule, False, weights.k_parts), a.codes.new_empty((len(a.codes), weights.n), dtype=dtype)
     for expert, (first, end) in enumerate(schedule.spans()[1]):
-        blocks = weights.codes[expert].float().unflatten(1, (-1, TILE)) * weights.scales[expert][..., None, None]
-        with torch.autocast(left.device.type, enabled=False):
-            padded = left[first:end] @ blocks.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
+        codes, scales = weight_views(weights, expert)
+        right = decode(codes.flatten(1), scales, None, weights.format, codes[0].numel())
+        with torch.autocast(out.device.type, enabled=False):
+            padded = pad_blocks(members[expert], weights.k_parts).flatten(1) @ right.T
         values = unpad_blocks(padded.unflatten(1, (-1, TILE)), weights.n, weights.n_parts)
         if bias is not None:
             values = values + bias[expert].float() * (1.0 if probs is None else probs[first:end, None].float())
@@ -26,7 +36,6 @@ def product(
 
 
 def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
-    left, right = (dequantize(operand, schedule, int(schedule.starts[-1, 1])) for operand in (grad, x))
-    for target, (first, end) in zip(out, schedule.spans()[1], strict=True):
+    for target, left, right in zip(out, _values(grad, schedule, True), _values(x, schedule, True), strict=True):
         with torch.autocast(left.device.type, enabled=False):
-            write_member(target, left[first:end].T @ right[first:end], add)
+            write_member(target, left.T @ right, add)

@@ -1,9 +1,12 @@
 """Train the experts of a mixture-of-experts model in FP8."""
 
 from .activations import Activation
+from .backends import allow_emulation
 from .experts import GroupedExperts
 from .formats import Format
-from .grouped import GroupedTensor, QuantizedGroupedTensor, grouped_quantize
+from .grouped import GroupedTensor, QuantizedGroupedTensor
+from .grouped_quantization import grouped_quantize
+from .history import AmaxHistory
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink
@@ -11,6 +14,7 @@ from .weight_cache import WeightCache, reuse_weights
 
 __all__ = [
     "Activation",
+    "AmaxHistory",
     "Format",
     "GradientSink",
     "GroupedExperts",
@@ -18,6 +22,7 @@ __all__ = [
     "QuantizedGroupedTensor",
     "Recipe",
     "WeightCache",
+    "allow_emulation",
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",

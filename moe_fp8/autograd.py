@@ -19,8 +19,10 @@ from torch.autograd.function import once_differentiable
 
 from .activations import Activation
 from .backends import Backend
-from .formats import scaling_of
-from .kernels.layout import Copies, Operand, Schedule, count_blocks
+from .formats import Format
+from .history import ACTIVATION, INPUT, OUTPUT_GRADIENT, PREACTIVATION_GRADIENT, AmaxHistory
+from .kernels.groups import Schedule, count_blocks
+from .kernels.layout import Copies, Operand, allocate_transpose
 from .kernels.members import upload
 from .projection import Gradients, Projection
 from .recipes import Recipe
@@ -32,41 +34,68 @@ class Batch:
 
     recipe: Recipe
     backend: Backend
-    schedule: Schedule
+    history: AmaxHistory | None
     may_have_tail: bool  # Counts on the device may leave the last rows to no expert.
+    schedule: Schedule
+    observed: Tensor | None  # This call's amaxes, for the history.
 
     @staticmethod
     def plan(projection: Projection, x: Tensor, counts: Tensor) -> "Batch":
-        schedule = projection.backend.passes.make_schedule(upload(counts, x.device), x.shape[0])
-        return Batch(projection.recipe, projection.backend, schedule, not counts.is_cpu)
+        recipe, backend, history = projection.recipe, projection.backend, projection.history
+        observed = history.begin(len(counts), x.device) if history else None
+        schedule = backend.passes.make_schedule(upload(counts, x.device), x.shape[0])
+        return Batch(recipe, backend, history, not counts.is_cpu, schedule, observed)
 
     def save(self, ctx: Any, x: Operand | None, *tensors: Tensor | None) -> None:
-        ctx.save_for_backward(*self.schedule, *(x[:2] if x else (None, None)), *tensors)
-        ctx.settings = self.recipe, self.backend, self.may_have_tail
+        ctx.save_for_backward(*self.schedule, self.observed, *(x[:2] if x else (None, None)), *tensors)
+        ctx.settings = self.recipe, self.backend, self.history, self.may_have_tail
 
     @staticmethod
     def restore(ctx: Any) -> tuple["Batch", Operand, list[Any]]:
-        tiles, starts, codes, scales, *tensors = ctx.saved_tensors
-        recipe, backend, may_have_tail = ctx.settings
-        x = Operand(codes, scales, scaling_of(recipe.rows))
-        return Batch(recipe, backend, Schedule(tiles, starts), may_have_tail), x, tensors
+        tiles, starts, observed, codes, scales, *tensors = ctx.saved_tensors
+        recipe, backend, history, may_have_tail = ctx.settings
+        observed = observed.clone() if history else None  # Backward may run again, with another gradient.
+        batch = Batch(recipe, backend, history, may_have_tail, Schedule(tiles, starts), observed)
+        return batch, Operand(codes, scales, recipe.rows), tensors
 
-    def activation_copies(self, like: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
-        by_row = scaling_of(self.recipe.rows) if rowwise else None
-        by_column = scaling_of(self.recipe.activation_columns) if columnwise else None
-        return Copies.allocate(like, cols, self.schedule, by_row, by_column)
+    def _copies(
+        self,
+        role: int,
+        like: Tensor,
+        cols: int,
+        rowwise: Format | None,
+        columnwise: Format | None,
+        column_sums: bool = False,
+        parts: int = 1,
+    ) -> Copies:
+        delayed = self.history.scaling(role, self.observed) if self.history and self.observed is not None else None
+        shape = like.shape[0], cols
+        return Copies.allocate(like, shape, self.schedule, rowwise, columnwise, column_sums, parts, delayed)
 
-    def gradient_copies(self, like: Tensor, projection: Projection) -> Copies:
+    def activation_copies(self, h: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
+        recipe = self.recipe
+        if recipe.rows is None and (rowwise or columnwise):
+            return Copies().unquantized(h.new_empty((h.shape[0], cols)))
+        by_row, by_column = recipe.rows if rowwise else None, recipe.activation_columns if columnwise else None
+        return self._copies(ACTIVATION, h, cols, by_row, by_column)
+
+    def _gradient_copies(self, role: int, like: Tensor, projection: Projection) -> Copies:
         """Room for what `projection` needs of its output's gradient."""
-        by_row = scaling_of(self.recipe.rows) if projection.needs_input_gradient else None
-        by_column = scaling_of(self.recipe.gradient_columns) if projection.weight.needs_gradient else None
+        by_row = (self.recipe.gradient_rows or self.recipe.rows) if projection.needs_input_gradient else None
+        by_column = self.recipe.gradient_columns if projection.weight.needs_gradient else None
         sums = projection.needs_bias_gradient
-        return Copies.allocate(like, like.shape[1], self.schedule, by_row, by_column, sums, projection.parts)
+        return self._copies(role, like, like.shape[1], by_row, by_column, sums, projection.parts)
+
+    def preactivation_gradient_copies(self, h: Tensor, projection: Projection) -> Copies:
+        copies = self._gradient_copies(PREACTIVATION_GRADIENT, h, projection)
+        if self.recipe.rows is None and (projection.needs_input_gradient or projection.weight.needs_gradient):
+            return copies.unquantized(h.new_empty(h.shape))
+        return copies
 
     def quantize_input(self, x: Tensor) -> Operand:
         if self.recipe.rows is None:
-            return Operand(x, None, scaling_of(None))
-        copies = self.activation_copies(x, x.shape[1], rowwise=True)
+            return Operand(x)
+        copies = self._copies(INPUT, x, x.shape[1], self.recipe.rows, None)
         self.backend.passes.quantize(x, self.schedule, copies)
         assert copies.rowwise is not None
         return copies.rowwise
@@ -74,14 +103,10 @@ class Batch:
     def quantize_gradient(self, grad: Tensor, projection: Projection, *side_products: Tensor | None) -> Copies:
         """`side_products` are the probabilities, bias and row dots of `passes.quantize`."""
         grad = grad.contiguous()
-        if self.recipe.rows is not None:
-            copies = self.gradient_copies(grad, projection)
+        copies = self._gradient_copies(OUTPUT_GRADIENT, grad, projection)
+        if self.recipe.rows is not None or projection.bias:
             self.backend.passes.quantize(grad, self.schedule, copies, *side_products)
-            return copies
-        sums = Copies.allocate(grad, grad.shape[1], self.schedule, column_sums=projection.needs_bias_gradient)
-        if projection.bias:
-            self.backend.passes.quantize(grad, self.schedule, sums, *side_products)
-        return Copies(self.quantize_input(grad), self.quantize_input(grad), sums.column_sums)
+        return copies.unquantized(grad) if self.recipe.rows is None else copies
 
     def finish(self, out: Tensor) -> Tensor:
         if self.may_have_tail:
@@ -89,14 +114,16 @@ class Batch:
         return out
 
     def input_backward(self, projection: Projection, grad: Copies, x: Operand) -> tuple[Tensor | None, Gradients]:
-        """Backward of the projection that read the saved input."""
+        """Backward of the projection that read the saved input, which ends the call."""
+        if self.history and self.observed is not None:
+            self.history.record(self.observed)
         grad_x = None
         if projection.needs_input_gradient:
             assert grad.rowwise is not None
             grad_x = self.finish(projection.input_gradient(grad.rowwise, self.schedule))
         columns: Operand | None = x
-        if projection.weight.needs_gradient and self.recipe.rows is not None:
-            copies = self.activation_copies(x.codes, x.codes.shape[1], columnwise=True)
+        if projection.weight.needs_gradient and self.recipe.activation_columns is not None:
+            copies = allocate_transpose(x, self.schedule, self.recipe.activation_columns)
             self.backend.passes.requantize(x, self.schedule, copies)
             columns = copies.columnwise
         return grad_x, projection.parameter_gradients(grad.columnwise, columns, grad.column_sums, self.schedule)
@@ -156,7 +183,7 @@ class ExpertMLP(torch.autograd.Function):
                 bias, bias_dots = fc2.bias.stack(), dots[blocks[0] :]
         dy = batch.quantize_gradient(grad_y, fc2, probs if fc2.needs_bias_gradient else None, bias, bias_dots)
 
-        dh = batch.gradient_copies(h, fc1)
+        dh = batch.preactivation_gradient_copies(h, fc1)
         a = batch.activation_copies(h, ffn_width, columnwise=fc2.weight.needs_gradient)
         if fc2.needs_input_gradient:
             grad_a = fc2.input_gradient(dy.rowwise, schedule)

@@ -31,19 +31,34 @@ class Backend:
         return importlib.import_module(f".kernels.{self.gemm_module}", __package__)
 
 
-GLUON = Backend("Gluon (Hopper)", "passes", "gemm_hopper")
-PORTABLE = Backend("Triton (portable)", "passes", "gemm_portable")
-EMULATED = Backend("PyTorch (FP8 emulated on the CPU)", "twin_passes", "twin_gemm")
+GLUON = Backend("Gluon", "passes", "gemm_hopper")
+PORTABLE = Backend("Triton", "passes", "gemm_portable")
+EMULATED = Backend("PyTorch (FP8 emulated)", "twin_passes", "twin_gemm")
 UNQUANTIZED = Backend("torch._grouped_mm", "passes", "gemm_unquantized")
-UNQUANTIZED_CPU = Backend("torch._grouped_mm (CPU)", "twin_passes", "gemm_unquantized")
+UNQUANTIZED_TWIN = Backend("PyTorch", "twin_passes", "gemm_unquantized")
 
-_OTHER_FP8_GPUS = ("sm89", "sm100", "sm103", "sm120", "sm121")
-
-# By exact architecture, since a newer GPU is not a superset of an older one.
-SUPPORT: dict[str, dict[str, Backend]] = {
-    "blockwise": {"cpu": EMULATED, "sm90": GLUON, **dict.fromkeys(_OTHER_FP8_GPUS, PORTABLE)},
-    "bf16": {"cpu": UNQUANTIZED_CPU, **dict.fromkeys(("sm80", "sm86", "sm90", *_OTHER_FP8_GPUS), UNQUANTIZED)},
+_WITHOUT_FP8, _WITH_FP8 = ("sm80", "sm86"), ("sm89", "sm90", "sm100", "sm103", "sm120", "sm121")
+_FP8: dict[str, Backend | str] = {
+    "cpu": EMULATED,
+    **dict.fromkeys(_WITHOUT_FP8, "it has no FP8 tensor cores"),
+    **dict.fromkeys(_WITH_FP8, PORTABLE),
 }
+
+# The back end, or the reason why there is none. By exact architecture, since a newer GPU is no superset of an older one.
+SUPPORT: dict[str, dict[str, Backend | str]] = {
+    **{name: _FP8 | {"sm90": GLUON} for name in ("blockwise", "rowwise", "tensorwise", "delayed")},
+    "mxfp8": dict(_FP8),
+    "bf16": {"cpu": UNQUANTIZED_TWIN, **dict.fromkeys((*_WITHOUT_FP8, *_WITH_FP8), UNQUANTIZED)},
+}
+RUN_ON = ("cpu", "sm90")  # For the other architectures, the kernels have only been compiled.
+
+_emulation_allowed = False
+
+
+def allow_emulation(allowed: bool = True) -> None:
+    """Let a GPU that has no kernels for a recipe run it in plain PyTorch: the same arithmetic, far slower than BF16."""
+    global _emulation_allowed
+    _emulation_allowed = allowed
 
 
 @functools.cache
@@ -56,11 +71,28 @@ def architecture(device: torch.device) -> str:
     return f"sm{major}{minor}"
 
 
-def select_backend(recipe: Recipe, device: torch.device) -> Backend:
-    served = SUPPORT[recipe.name]
-    if (found := architecture(device)) not in served:
+def support(recipe: str, architecture: str) -> Backend | str:
+    """The table's entry, after what the user has allowed."""
+    entry = SUPPORT[recipe].get(architecture, "no kernels have been compiled for it")
+    return SUPPORT[recipe]["cpu"] if isinstance(entry, str) and _emulation_allowed else entry
+
+
+def _select(what: str, recipe: str, device: torch.device) -> Backend:
+    entry = support(recipe, found := architecture(device))
+    if isinstance(entry, str):
+        served = [name for name, entry in SUPPORT[recipe].items() if isinstance(entry, Backend)]
         raise UnsupportedDevice(
-            f"The {recipe.name!r} recipe has no kernels for {device}, which is {found}. "
-            f"It runs on: {', '.join(served)}. FP8 needs sm89 or a later GPU."
+            f"{what} cannot run on {device}, which is {found}: {entry}. It runs on {', '.join(served)}. "
+            "For slow emulation, call moe_fp8.allow_emulation(), pass --moe-fp8-emulate to the Megatron launcher, or "
+            "set emulate_fp8 in a job."
         )
-    return served[found]
+    return entry
+
+
+def select_backend(recipe: Recipe, device: torch.device) -> Backend:
+    return _select(f"The {recipe.name!r} recipe", recipe.name, device)
+
+
+def select_quantizer(device: torch.device) -> Backend:
+    """All formats share their kernels, so they run wherever the default recipe does."""
+    return _select("Quantization", "blockwise", device)

@@ -18,31 +18,43 @@ def check_width(name: str, width: float) -> None:
         raise ValueError(f"{name} must be a positive multiple of {WIDTH_MULTIPLE}, not {width:g}.")
 
 
+def check_floats(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}.")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but the kernels read plain local tensors.")
+
+
 def check_matrix(name: str, matrix: Tensor) -> None:
     if matrix.ndim != 2:
         raise ValueError(f"{name} must be [rows, columns], not {list(matrix.shape)}.")
-    if matrix.dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {matrix.dtype}.")
+    check_floats(name, matrix)
+
+
+def check_sizes(name: str, sizes: Counts, members: int | None = None, host: bool = False) -> Tensor:
+    """Return the sizes as a tensor, left where they are unless `host` is set."""
+    if not isinstance(sizes, Tensor):
+        sizes = torch.tensor(sizes, device="cpu")
+    if sizes.ndim != 1 or not sizes.numel() or members not in (None, sizes.numel()):
+        wanted = "a member" if members is None else f"for each of the {members} {'members' if host else 'experts'}"
+        raise ValueError(f"{name} must hold one count {wanted}, but has shape {list(sizes.shape)}.")
+    if sizes.is_floating_point() or sizes.is_complex() or sizes.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {sizes.dtype}.")
+    sizes = sizes.cpu() if host else sizes
+    if sizes.is_cpu and (least := min(values := sizes.tolist())) < 0:
+        raise ValueError(f"{name} holds a negative count, {least}, at index {values.index(least)}.")
+    return sizes.contiguous()
 
 
 def check_counts(name: str, counts: Counts, rows: int, device: torch.device, experts: int | None = None) -> Tensor:
     """Return the counts as a tensor, left where they are. A kernel checks the values of those on the GPU."""
-    if not isinstance(counts, Tensor):
-        counts = torch.tensor(counts, device="cpu")
-    if counts.ndim != 1 or not counts.numel() or experts not in (None, counts.numel()):
-        wanted = "one count a member" if experts is None else f"one count for each of the {experts} experts"
-        raise ValueError(f"{name} must hold {wanted}, but has shape {list(counts.shape)}.")
-    if counts.is_floating_point() or counts.is_complex() or counts.dtype == torch.bool:
-        raise TypeError(f"{name} must hold integers, not {counts.dtype}.")
+    counts = check_sizes(name, counts, experts)
     if counts.is_cpu:
-        values = counts.tolist()
-        if min(values) < 0:
-            raise ValueError(f"{name} holds a negative count, {min(values)}, at index {values.index(min(values))}.")
-        if sum(values) != rows:
-            raise ValueError(f"{name} adds up to {sum(values)}, but there are {rows} rows.")
+        if (total := sum(counts.tolist())) != rows:
+            raise ValueError(f"{name} adds up to {total}, but there are {rows} rows.")
     elif counts.device != device:
         raise ValueError(f"{name} is on {counts.device}, but the rows are on {device}.")
-    return counts.contiguous()
+    return counts
 
 
 def check_per_expert(name: str, tensors: PerExpert, ndim: int, device: torch.device) -> tuple[int, ...]:
@@ -57,10 +69,7 @@ def check_per_expert(name: str, tensors: PerExpert, ndim: int, device: torch.dev
     shape = tuple(first.shape) if first is tensors else (len(members), *first.shape)
     if len(shape) != ndim or not shape[0]:
         raise ValueError(f"{name} must have {ndim} dimensions, the first for the experts, but is {list(shape)}.")
-    if first.dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {first.dtype}.")
+    check_floats(name, first)
     if first.device != device:
         raise ValueError(f"{name} is on {first.device}, but x is on {device}.")
-    if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} is a {type(first).__name__}, but the kernels read plain local tensors.")
     return shape

@@ -11,7 +11,8 @@ import torch
 import typer
 from rich.console import Console
 
-from .backends import UnsupportedDevice
+from .backends import UnsupportedDevice, allow_emulation
+from .doctor import examine
 from .training.corpus import Corpus
 from .training.job import Job, JobError, built_in_config, load_job
 from .training.report import Step, follow, open_log
@@ -24,6 +25,16 @@ console = Console(markup=False, highlight=False)
 @app.callback()
 def main() -> None:
     """Train the experts of a mixture-of-experts model in FP8."""
+
+
+@app.command()
+def doctor(
+    emulate: Annotated[bool, typer.Option("--emulate", help="Also check recipes that this GPU must emulate.")] = False,
+) -> None:
+    """Print the versions found and what runs where, and check each recipe that runs here."""
+    allow_emulation(emulate)
+    if not examine(console):
+        raise typer.Exit(1)
 
 
 @app.command()

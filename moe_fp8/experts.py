@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from .activations import Activation, get_activation
+from .backends import select_backend
 from .checks import Counts, check_width
+from .history import AmaxHistory, HistoryKeepingModule
 from .kernels.members import PerExpert
 from .ops import expert_mlp
 from .recipes import Recipe, get_recipe
@@ -12,7 +14,7 @@ from .sinks import GradientSink
 from .weight_cache import WeightCachingModule
 
 
-class GroupedExperts(WeightCachingModule):
+class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
     """Expert MLPs with stacked parameters. With a gated activation, `fc1_weight` holds gate rows, then up rows.
 
     `sinks` maps a parameter's name to a buffer that its gradient is added into, in place of `.grad`.
@@ -38,6 +40,7 @@ class GroupedExperts(WeightCachingModule):
         self.num_experts, self.hidden_size, self.ffn_hidden_size = num_experts, hidden_size, ffn_hidden_size
         self.activation = get_activation(activation)
         self.recipe = get_recipe(recipe)
+        self.history = AmaxHistory(num_experts) if self.recipe.delayed else None
         self.sinks: dict[str, GradientSink | PerExpert] = {}
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -48,6 +51,8 @@ class GroupedExperts(WeightCachingModule):
         self.fc1_bias = parameter(fc1_width) if bias else None
         self.fc2_weight = parameter(hidden_size, ffn_hidden_size)
         self.fc2_bias = parameter(hidden_size) if bias else None
+        if self.fc1_weight.is_cuda:
+            select_backend(self.recipe, self.fc1_weight.device)  # Fail now on the wrong GPU.
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -72,6 +77,7 @@ class GroupedExperts(WeightCachingModule):
             recipe=self.recipe,
             sinks=self.sinks,
             cache=self.weight_cache,
+            history=self.history,
         )
 
     def extra_repr(self) -> str:

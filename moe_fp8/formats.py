@@ -1,43 +1,24 @@
-"""Number formats, as data."""
+"""The table of number formats. One tensor class and one set of kernels read it."""
 
-from dataclasses import dataclass
-
-import torch
-
-from .kernels.layout import FP8, TILE, Scaling
+from .kernels.format import E2M1, E4M3, E5M2, TILE, Format
 from .presets import look_up
 
-_SCALINGS = {(1, TILE): Scaling.VECTOR, (TILE, TILE): Scaling.TILE}
+__all__ = ["FORMATS", "Format", "get_format"]
 
-
-@dataclass(frozen=True)
-class Format:
-    """Elements of `dtype`, with one FP32 power-of-two scale for each `block`.
-
-    A block's second side runs along the dimension that the GEMM reduces: a row-wise copy's columns, and a
-    column-wise copy's rows.
-    """
-
-    name: str
-    block: tuple[int, int]
-    dtype: torch.dtype = FP8
-
-    def __post_init__(self) -> None:
-        if self.block not in _SCALINGS or self.dtype != FP8:
-            raise ValueError(
-                f"No kernel writes {self.dtype} in blocks of {self.block}. They write {FP8} in {list(_SCALINGS)}."
-            )
-
-
-BLOCKWISE = Format("blockwise", (1, TILE))
-BLOCKWISE_2D = Format("blockwise_2d", (TILE, TILE))
-FORMATS = {format.name: format for format in (BLOCKWISE, BLOCKWISE_2D)}
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("blockwise", (1, TILE), E4M3, "power_of_two"),
+        Format("blockwise_2d", (TILE, TILE), E4M3, "power_of_two"),
+        Format("per_row", (1, None), E4M3, "power_of_two"),
+        Format("per_tensor", (None, None), E4M3, "exact"),
+        Format("per_tensor_e5m2", (None, None), E5M2, "exact"),
+        Format("mxfp8", (1, 32), E4M3, "e8m0"),
+        Format("mxfp8_e5m2", (1, 32), E5M2, "e8m0"),
+        Format("nvfp4", (1, 16), E2M1, "e4m3"),
+    )
+}
 
 
 def get_format(format: str | Format) -> Format:
     return look_up(format, FORMATS, Format)
-
-
-def scaling_of(format: Format | None) -> Scaling:
-    """What the kernels need to know of a format. No format means no quantization."""
-    return Scaling.NONE if format is None else _SCALINGS[format.block]

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .activations import Activation, get_activation
 from .autograd import ExpertMLP, GroupedLinear
-from .backends import select_backend
+from .backends import Backend, select_backend
 from .checks import Counts, check_counts, check_matrix, check_width
 from .eager import eager
+from .history import AmaxHistory
 from .kernels.members import PerExpert
 from .projection import ExpertParameter, Projection
 from .recipes import Recipe, get_recipe
@@ -52,6 +53,15 @@ def _check_projection(weight: ExpertParameter, bias: ExpertParameter | None, exp
         raise ValueError(f"{bias.name} must be {[experts, n]}, not {list(bias.shape)}.")
 
 
+def _settings(
+    x: Tensor, recipe: Recipe, cache: WeightCache | None, history: AmaxHistory | None
+) -> tuple[Recipe, Backend, torch.dtype, WeightCache | None, AmaxHistory | None]:
+    """The fields that a call's projections share."""
+    if recipe.delayed and history is None:
+        raise ValueError(f"The {recipe.name!r} recipe needs history=, an AmaxHistory that this layer keeps across steps.")
+    return recipe, select_backend(recipe, x.device), x.dtype, cache, history if recipe.delayed else None
+
+
 @eager
 def grouped_linear(
     x: Tensor,
@@ -62,18 +72,19 @@ def grouped_linear(
     recipe: str | Recipe = "blockwise",
     sinks: Sinks | None = None,
     cache: WeightCache | None = None,
+    history: AmaxHistory | None = None,
 ) -> Tensor:
     """Apply each expert's [n, k] weight and its bias to its run of the rows of `x`.
 
-    `sinks` maps "weight" or "bias" to a buffer that its gradient is added into. `cache` belongs to this weight alone.
+    `sinks` maps "weight" or "bias" to a buffer that its gradient is added into.
+    `cache`, and the `history` that only the `delayed` recipe reads, belong to this weight alone.
     """
     x, recipe = _prepare_input(x), get_recipe(recipe)
     given = _parameters(x, sinks, weight=weight, bias=bias)
     experts = given["weight"].shape[0]
     _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
     counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    backend = select_backend(recipe, x.device)
-    linear = Projection(given["weight"], given.get("bias"), 1, recipe, backend, x.dtype, cache, _needs_gradient(x))
+    linear = Projection(given["weight"], given.get("bias"), 1, *_settings(x, recipe, cache, history), _needs_gradient(x))
     with torch.cuda.device_of(x):
         return GroupedLinear.apply(linear, counts, x, *linear.tensors)
 
@@ -92,10 +103,12 @@ def expert_mlp(
     recipe: str | Recipe = "blockwise",
     sinks: Sinks | None = None,
     cache: WeightCache | None = None,
+    history: AmaxHistory | None = None,
 ) -> Tensor:
     """Return `probs * fc2(activation(fc1(x)))`, each expert working on its run of the rows of `x`.
 
-    `sinks` maps a parameter's name to a buffer that its gradient is added into. `cache` belongs to this layer alone.
+    `sinks` maps a parameter's name to a buffer that its gradient is added into.
+    `cache`, and the `history` that only the `delayed` recipe reads, belong to this layer alone.
     """
     x, recipe, activation = _prepare_input(x), get_recipe(recipe), get_activation(activation)
     given = _parameters(x, sinks, fc1_weight=fc1_weight, fc2_weight=fc2_weight, fc1_bias=fc1_bias, fc2_bias=fc2_bias)
@@ -112,8 +125,8 @@ def expert_mlp(
             )
         probs = probs.contiguous()
 
-    backend = select_backend(recipe, x.device)
-    fc1 = Projection(*first, activation.parts, recipe, backend, x.dtype, cache, _needs_gradient(x))
-    fc2 = Projection(*second, 1, recipe, backend, x.dtype, cache, fc1.needs_output_gradient or _needs_gradient(probs))
+    settings = _settings(x, recipe, cache, history)
+    fc1 = Projection(*first, activation.parts, *settings, _needs_gradient(x))
+    fc2 = Projection(*second, 1, *settings, fc1.needs_output_gradient or _needs_gradient(probs))
     with torch.cuda.device_of(x):
         return ExpertMLP.apply((fc1, activation, fc2), counts, x, probs, *fc1.tensors, *fc2.tensors)

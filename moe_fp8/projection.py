@@ -8,17 +8,16 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import check_per_expert
-from .kernels.layout import Operand, Schedule, Weights, allocate_weights
+from .eager import capturing
+from .history import AmaxHistory
+from .kernels.groups import Schedule
+from .kernels.layout import Operand, Weights, allocate_weights
 from .kernels.members import PerExpert
 from .recipes import Recipe
 from .sinks import GradientSink, Write
 from .weight_cache import WeightCache
 
 Gradients = Sequence[Tensor | None]
-
-
-def _capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class ExpertParameter:
@@ -61,7 +60,7 @@ class ExpertParameter:
             if not all(member.is_contiguous() for member in ([buffer] if isinstance(buffer, Tensor) else buffer)):
                 raise ValueError(f"The {name} must be contiguous.")
             # A graph is replayed whatever the buffer then holds.
-            write(buffer, add or _capturing(first))
+            write(buffer, add or capturing(first))
 
         self.sink.accept(checked_write)
         return self.sink.placeholders(self.tensors)
@@ -76,6 +75,7 @@ class Projection:
     backend: Backend
     dtype: torch.dtype
     cache: WeightCache | None
+    history: AmaxHistory | None
     needs_input_gradient: bool
 
     @property
@@ -114,7 +114,7 @@ class Projection:
 
     def _weights(self, transposed: bool) -> Weights:
         # A captured graph must read the parameters themselves, and may outlive the cache.
-        if self.cache is None or not self.cache.active or _capturing(self.weight.tensors[0]):
+        if self.cache is None or not self.cache.active or capturing(self.weight.tensors[0]):
             return self._prepare({transposed})[transposed]
         entries, key = self.cache.entries, (self.weight.name, self.recipe.name, self.dtype)
         if (key, transposed) not in entries:
@@ -124,11 +124,11 @@ class Projection:
         return entries[key, transposed]
 
     def _prepare(self, transposed: set[bool]) -> dict[bool, Weights]:
-        experts, n, k = self.weight.shape
-        if self.recipe.weights is None:
+        (experts, n, k), format = self.weight.shape, self.recipe.weights
+        if format is None:
             plain = self.weight.stack().detach().to(self.dtype)
-            return {False: Weights(plain, None, n, 1, 1), True: Weights(plain.mT, None, k, 1, 1)}
+            return {False: Weights(plain, None, None, n), True: Weights(plain.mT, None, None, k)}
         shapes = {False: (n, k, self.parts, 1), True: (k, n, 1, self.parts)}
-        copies = {side: allocate_weights(self.weight.tensors[0], experts, *shapes[side]) for side in transposed}
+        copies = {side: allocate_weights(self.weight.tensors[0], format, experts, *shapes[side]) for side in transposed}
         self.backend.passes.quantize_weights(self.weight.contiguous(), self.parts, copies.get(False), copies.get(True))
         return copies

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .formats import BLOCKWISE, BLOCKWISE_2D, Format
+from .formats import FORMATS, Format
 from .presets import look_up
 
 
@@ -15,17 +15,22 @@ class Recipe:
     weights: Format | None = None
     gradient_columns: Format | None = None  # The two operands of the weight gradient.
     activation_columns: Format | None = None
+    gradient_rows: Format | None = None  # Where they differ from `rows`.
+    delayed: bool = False  # Whether activations and gradients take their scales from an `AmaxHistory`.
 
-    @property
-    def formats(self) -> tuple[Format | None, ...]:
-        return self.rows, self.weights, self.gradient_columns, self.activation_columns
 
+_VECTOR, _TILE, _ROW, _MX = (FORMATS[name] for name in ("blockwise", "blockwise_2d", "per_row", "mxfp8"))
+_TENSOR, _TENSOR_E5M2 = FORMATS["per_tensor"], FORMATS["per_tensor_e5m2"]
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
         # With one scale a tile for its activations, the weight gradient shares the other products' main loop.
-        Recipe("blockwise", BLOCKWISE, BLOCKWISE_2D, BLOCKWISE, BLOCKWISE_2D),
+        Recipe("blockwise", _VECTOR, _TILE, _VECTOR, _TILE),
+        Recipe("rowwise", _ROW, _ROW, _ROW, _ROW),
+        Recipe("tensorwise", _TENSOR, _TENSOR, _TENSOR_E5M2, _TENSOR, _TENSOR_E5M2),
+        Recipe("delayed", _TENSOR, _TENSOR, _TENSOR_E5M2, _TENSOR, _TENSOR_E5M2, delayed=True),
+        Recipe("mxfp8", _MX, _MX, _MX, _MX),
         Recipe("bf16"),
     )
 }
@@ -33,6 +38,6 @@ RECIPES = {
 
 def get_recipe(recipe: str | Recipe) -> Recipe:
     found = look_up(recipe, RECIPES, Recipe)
-    if found.name not in RECIPES or found.formats != RECIPES[found.name].formats:
+    if (preset := RECIPES.get(found.name)) is not found and preset != found:
         raise ValueError(f"No GEMM serves {found}. Choose from: {', '.join(RECIPES)}.")
     return found

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...backends import select_backend
 from ...checks import check_width
+from ...history import AmaxHistory, HistoryKeepingModule
 from ...ops import expert_mlp
 from ...recipes import get_recipe
 from ...weight_cache import WeightCachingModule
@@ -19,7 +20,7 @@ from .linear import ExpertLinear
 from .settings import activation_of, refuse_unsupported
 
 
-class MegatronExperts(MegatronModule, WeightCachingModule):
+class MegatronExperts(MegatronModule, WeightCachingModule, HistoryKeepingModule):
     """`TEGroupedMLP`'s interface and parameters over `expert_mlp`."""
 
     config: TransformerConfig
@@ -33,6 +34,8 @@ class MegatronExperts(MegatronModule, WeightCachingModule):
         self.activation = activation_of(config)
         self.recipe = get_recipe(config.moe_fp8)
         select_backend(self.recipe, torch.device(torch.cuda.current_device()))  # Fail now on the wrong GPU.
+        if self.recipe.delayed:
+            self.history = AmaxHistory(num_local_experts, pg_collection.expt_dp)
 
         width, ffn, parts = (
             config.moe_latent_size or config.hidden_size,
@@ -62,10 +65,8 @@ class MegatronExperts(MegatronModule, WeightCachingModule):
                 parameters[f"{name}_{kind}"] = tensors
                 if sink := linear.sink_for(tensors):
                     sinks[f"{name}_{kind}"] = sink
-        settings: dict[str, Any] = {"activation": self.activation, "recipe": self.recipe, "cache": self.weight_cache}
-        return expert_mlp(
-            x, tokens_per_expert=tokens_per_expert, probs=probs, sinks=sinks, **parameters, **settings
-        ), None
+        parameters.update(activation=self.activation, recipe=self.recipe, cache=self.weight_cache, history=self.history)
+        return expert_mlp(x, tokens_per_expert=tokens_per_expert, probs=probs, sinks=sinks, **parameters), None
 
     def backward_dw(self) -> None:
         self.linear_fc2.backward_dw()

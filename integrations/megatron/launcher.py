@@ -5,17 +5,19 @@ import runpy
 import sys
 from pathlib import Path
 
+from ...backends import allow_emulation
 from ...recipes import RECIPES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m moe_fp8.integrations.megatron",
-        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE",
+        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE [--moe-fp8-emulate]",
         add_help=False,  # --help is the script's.
         allow_abbrev=False,
     )
     parser.add_argument("--moe-fp8", type=str.lower, choices=RECIPES)
+    parser.add_argument("--moe-fp8-emulate", action="store_true")
     options, command = parser.parse_known_args()
     if not command or not Path(command[0]).is_file():
         parser.error(f"the first argument must be a training script, not {command[0] if command else 'missing'}")
@@ -25,6 +27,7 @@ def main() -> None:
     sys.path.insert(0, str(Path(command[0]).resolve().parent))
     from . import plugin
 
+    allow_emulation(options.moe_fp8_emulate)
     plugin.install(options.moe_fp8)
     if options.moe_fp8 is None:
         plugin.announce("--moe-fp8 is not given, so the experts are Megatron's own")

@@ -1,0 +1,99 @@
+"""The Hopper GEMM's bias and stores. Each function handles one warpgroup's `HALF` of a tile: 64 rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from .hopper_ring import Work
+
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # Triton 3.9 renamed it.
+
+MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+BY_ROW = gl.constexpr(gl.SliceLayout(1, MMA.value))
+BY_COLUMN = gl.constexpr(gl.SliceLayout(0, MMA.value))
+# Each warp keeps its 16 rows, but writes whole 128-byte lines. Small experts are bound by this traffic.
+WHOLE_LINES = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 32], [0, 64], [4, 0], [8, 0]],
+        lane_bases=[[0, 4], [0, 8], [0, 16], [1, 0], [2, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 128],
+    )
+)
+
+
+@gluon.jit
+def bias_block(
+    bias: gl.tensor, probs: gl.tensor, work: Work, block: gl.tensor, HALF: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    """What is added to a block of 128 columns: zero, or the bias."""
+    total = gl.zeros((64, 128), gl.float32, MMA)
+    if bias is not None:
+        cols = block % S.n_part_blocks * 128 + gl.arange(0, 128, BY_COLUMN)
+        own = bias + (work.expert * S.n_parts + block // S.n_part_blocks) * S.n
+        total += gl.load(own + cols, (cols < S.n) & (block < S.n_blocks), other=0.0).to(gl.float32)[None, :]
+        if probs is not None:
+            rows = HALF * 64 + gl.arange(0, 64, BY_ROW)
+            total *= gl.load(probs + work.first_row + rows, rows < work.rows, other=0.0).to(gl.float32)[:, None]
+    return total
+
+
+@gluon.jit
+def _store_rows(
+    out: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    values: gl.tensor,
+    work: Work,
+    block: gl.tensor,
+    HALF: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    if S.n_blocks % 2 == 0 or block < S.n_blocks:
+        rounded = values.to(staging.dtype)
+        tma.store_wait(0)
+        staging.reshape((64, 128)).store(rounded)
+        hopper.fence_async_shared()
+        # See `_row_window`: the rows that belong to the next expert fall outside the middle dimension.
+        rows = gl.minimum(gl.maximum(work.rows - HALF * 64, 0), 64)
+        end = (work.first_row + HALF * 64 + rows) * S.n_parts + block // S.n_part_blocks
+        _tma_store(out, [end, 64 - rows, block % S.n_part_blocks * 128], staging)
+
+
+@gluon.jit
+def _store_gradient(
+    out: gl.tuple, values: gl.tensor, work: Work, block: gl.tensor, HALF: gl.constexpr, S: gl.constexpr
+) -> None:
+    if out.table is None:  # As in `members.member`, which Gluon cannot call.
+        offset = work.expert.to(gl.int64) * out.stride
+    else:
+        offset = gl.multiple_of(gl.load(out.table + work.expert), out.alignment)
+    rows = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, WHOLE_LINES))[:, None]
+    cols = gl.arange(0, 128, gl.SliceLayout(0, WHOLE_LINES))[None, :]
+    target = out.first + (offset + work.first_row.to(gl.int64) * S.n + block * 128) + rows * S.n + cols
+    inside = None if S.m % 128 == 0 and S.n % 256 == 0 else (rows < work.rows) & (cols < S.n - block * 128)
+    values = gl.convert_layout(values, WHOLE_LINES)
+    if not S.add:
+        gl.store(target, values, inside)
+    elif out.first.dtype.element_ty == gl.float32:
+        # Each element has one writer, so this is reproducible. Unlike a load, it is not waited for.
+        gl.atomic_add(target, values, inside, sem="relaxed")
+    else:
+        gl.store(target, values + gl.load(target, inside).to(gl.float32), inside)
+
+
+@gluon.jit
+def store_block(
+    out: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    values: gl.tensor,
+    work: Work,
+    block: gl.tensor,
+    HALF: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    if not S.weight_gradient:
+        _store_rows(out, staging, values, work, block, HALF, S)
+    elif not S.add or work.steps > 0:
+        _store_gradient(out, values, work, block, HALF, S)

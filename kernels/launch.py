@@ -1,0 +1,132 @@
+"""Launch a pass over a group: choose its tiles, and measure first where a scale spans more than a tile."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from .copies import Formats, Targets
+from .format import TILE
+from .groups import Groups, Ragged, Schedule, ragged_table
+from .layout import Copies, Operand, addressable
+from .members import upload
+from .places import Tiling
+
+WIDEST_ROW = 32768  # That a program can hold in its registers.
+_FEW_ROWS = 64
+
+
+class Tuning(NamedTuple):
+    """How a kernel runs best on an H100. Any other settings give the same results."""
+
+    warps: int
+    ahead: int = 0
+    registers: int | None = None
+    jobs: int = 1  # Programs a tile.
+    measured_rows: int = 32  # The height of the measuring pass's tiles.
+
+
+class _Launch(NamedTuple):
+    tiling: Tiling
+    jobs: int
+    options: dict[str, Any]
+
+
+_formats = functools.cache(Formats)
+
+
+def _targets(out: Copies, whole_rows: bool) -> tuple[Targets, Formats, bool]:
+    """Also returns whether the copies need a measuring pass."""
+    rowwise, columnwise, column_sums, parts, delayed = out
+    fields: list[Tensor | None] = []
+    tensor_amax, measure = None, False
+    # An unquantized matrix serves in both directions, and is written once.
+    for copy in (rowwise, None if columnwise is rowwise else columnwise):
+        codes, scales, format, tensor_scales = copy or (None, None, None, None)
+        line_amax = None
+        if scales is not None and format is not None:
+            if format.per_row and not whole_rows:
+                line_amax, measure = torch.zeros_like(scales, dtype=torch.float32), True
+            elif delayed is not None:
+                tensor_amax, measure = delayed.observed, not delayed.complete
+            elif format.needs_tensor_amax and tensor_amax is None:
+                per_member = scales if tensor_scales is None else tensor_scales
+                tensor_amax, measure = torch.zeros_like(per_member, dtype=torch.float32), True
+        fields += codes, addressable(scales), tensor_scales, line_amax
+    targets = Targets._make([*fields, column_sums, tensor_amax, delayed and delayed.known])
+    return targets, _formats(rowwise and rowwise.format, columnwise and columnwise.format, parts), measure
+
+
+def _only_rowwise(outs: Sequence[Copies]) -> Operand | None:
+    rowwise, columnwise, column_sums, _, _ = outs[0]
+    return rowwise if len(outs) == 1 and columnwise is None and column_sums is None else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _launches(
+    tuning: Tuning, groups: str, divisor: int, widest: int, whole_rows: bool, flat: bool, transposes: bool
+) -> tuple[_Launch, _Launch]:
+    """The measuring pass, and the writing one."""
+    # Only these make a difference to the code, and each one more is a compile.
+    alignment = TILE if divisor % TILE == 0 else math.gcd(divisor, 16)
+    tiling = functools.partial(Tiling, groups, alignment, 2 * TILE * widest >= 2**31)
+    rows, cols = (4, 1024) if flat else (tuning.measured_rows, TILE)
+    measuring = _Launch(tiling(rows, cols, measuring=True), 1, {"num_warps": 4})
+    if whole_rows or flat:
+        cols = max(TILE, triton.next_power_of_2(widest)) if whole_rows else cols
+        warps = min(max(cols // 1024, 4), 16)
+        return measuring, _Launch(tiling(max(1, 4096 // cols), cols), tuning.jobs, {"num_warps": warps})
+    square = tiling(TILE, TILE, 64 // tuning.warps if transposes else 1, tuning.ahead)
+    return measuring, _Launch(square, tuning.jobs, {"num_warps": tuning.warps, "maxnreg": tuning.registers})
+
+
+def launch(
+    kernel: Any,
+    tuning: Tuning,
+    groups: Groups,
+    source: Tensor,
+    parts: int,
+    inputs: tuple[object, ...],
+    outs: Sequence[Copies],
+    square: bool = False,
+) -> None:
+    """Call `kernel(*inputs, the Targets and Formats of each of outs, *the arguments of locate)`.
+
+    `source` has the group's shape, in `parts`. `square` says that the inputs need tiles of 128 x 128.
+    """
+    if isinstance(groups, Ragged):
+        rows = size = width = 0
+        divisor, widest = math.gcd(*groups.widths), max(groups.widths)
+    else:
+        divisor = widest = width = source.shape[-1] // parts
+        if isinstance(groups, Schedule):
+            rows, size = source.shape[0], groups.capacity
+        else:
+            rows, size = groups.experts * groups.height, groups.height
+    only = None if square else _only_rowwise(outs)
+    format = only and only.format
+    whole_rows = bool(format and format.per_row and widest <= WIDEST_ROW)
+    flat = bool(only and not isinstance(groups, Schedule | Ragged) and size < _FEW_ROWS)
+    flat = flat and not (format and format.per_tile)
+
+    arguments, measure, transposes = list(inputs), False, False
+    for out in outs:
+        targets, formats, wide = _targets(out, whole_rows)
+        arguments += targets, formats
+        measure, transposes = measure or wide, transposes or targets.column_codes is not None
+    launches = _launches(tuning, type(groups).__name__, divisor, widest, whole_rows, flat, transposes)
+    for tiling, jobs, options in launches[not measure :]:
+        plan, blocks, slices = None, -(-width // tiling.cols), TILE // tiling.rows
+        if isinstance(groups, Ragged):
+            table, tiles = ragged_table(groups, tiling.cols)
+            plan, programs = upload(table, source.device), tiles * slices
+        elif isinstance(groups, Schedule):
+            plan, programs = groups.tiles, size * slices * blocks
+        else:
+            programs = groups.experts * -(-size // tiling.rows) * blocks
+        if programs:
+            kernel[(programs * jobs,)](*arguments, plan, rows, size, width, tiling, **options)

@@ -36,10 +36,16 @@ def _slab_scales(
 
 
 @triton.jit
+def dot_scaled(a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scales: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Native on Blackwell. For earlier GPUs, Triton scales the codes and multiplies them in BF16."""
+    return tl.dot_scaled(a, a_scales, "e4m3", b, b_scales, "e4m3", total)
+
+
+@triton.jit
 def _step(total: tl.tensor, a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scales: tl.tensor) -> tl.tensor:
     """Add the product of [128, k] and [k, 128] codes, promoted to FP32."""
     if a_scales.dtype == tl.uint8:
-        return tl.dot_scaled(a, a_scales, "e4m3", b, b_scales, "e4m3", total)
+        return dot_scaled(a, a_scales, b, b_scales, total)
     else:
         if len(b_scales.shape) == 0:
             a_scales *= b_scales

@@ -30,7 +30,11 @@ def poisoned_memory(monkeypatch):
 
     def poisoned(self, *args, **kwargs):
         tensor = new_empty(self, *args, **kwargs)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+        if tensor.element_size() == 1 and tensor.dtype != torch.bool:
+            tensor.view(torch.uint8).fill_(255)  # NaN in every 8-bit type.
+        elif tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+        return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     torch.manual_seed(0)
@@ -43,9 +47,9 @@ def use_backend(name, monkeypatch):
     architecture = backends.architecture(KERNEL_DEVICE)
     if name == "gluon" and architecture != "sm90":
         pytest.skip("needs a Hopper GPU")
-    chosen = backends.GLUON if name == "gluon" else backends.PORTABLE
-    monkeypatch.setitem(backends.SUPPORT["blockwise"], architecture, chosen)
-    monkeypatch.setitem(backends.SUPPORT["bf16"], architecture, backends.UNQUANTIZED)
+    if name == "portable":
+        for recipe, served in backends.SUPPORT.items():
+            monkeypatch.setitem(served, architecture, backends.UNQUANTIZED if recipe == "bf16" else backends.PORTABLE)
     return KERNEL_DEVICE
 
 

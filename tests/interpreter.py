@@ -5,10 +5,11 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moe_fp8.kernels import tile
+from moe_fp8.kernels import codes, gemm_portable, places, scales
 
 DTYPES = {
     tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
     tl.bfloat16: torch.bfloat16,
     tl.float16: torch.float16,
     tl.float32: torch.float32,
@@ -18,16 +19,25 @@ DTYPES = {
 def convert_float(values, source, target, rounding_mode):
     """The interpreter's own conversion truncates to BF16, and drops the carry when it rounds to FP8."""
     tensor = torch.from_numpy(np.frombuffer(bytearray(values.tobytes()), np.uint8)).view(DTYPES[source]).float()
-    if target == tl.float8e4nv:
-        tensor = tensor.clamp(-448, 448)
+    if target.is_fp8():
+        tensor = tensor.clamp(-(largest := torch.finfo(DTYPES[target]).max), largest)
     raw = tensor.to(DTYPES[target]).view(torch.uint8).numpy()
     return raw.view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
 
 
-def pack_codes(*values):
+def pack_fp8(low, high, dtype):
     """The interpreter runs no assembly."""
-    low, high = (value.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.uint32) for value in values)
+    low, high = (value.to(dtype).to(tl.uint8, bitcast=True).to(tl.uint32) for value in (low, high))
     return low | high << 8
+
+
+def dot_scaled(a, a_scales, b, b_scales, total):
+    """Triton 3.6's interpreter has no `tl.dot_scaled`."""
+    a, b = (
+        scales.times_blocks(values.to(tl.float32), scales.scale_values(stored), False, 1)
+        for values, stored in ((a, a_scales), (b.T, b_scales))
+    )
+    return total + tl.dot(a, b.T)
 
 
 def correct():
@@ -39,9 +49,9 @@ def correct():
         tensor.__index__ = lambda self: self.handle.data.item()
 
     def reduce(self, inputs):
-        return self.min_max(inputs[0], np.max) if self.combine_fn is tile.max_or_nan else generic_reduce(self, inputs)
+        return self.min_max(inputs[0], np.max) if self.combine_fn is scales.max_or_nan else generic_reduce(self, inputs)
 
-    tile.pack_codes, tile.prefetch = pack_codes, lambda lines: None
+    codes.pack_fp8, places.prefetch, gemm_portable.dot_scaled = pack_fp8, lambda lines: None, dot_scaled
     interpreter._convert_float = convert_float
     interpreter.ReduceOps.generic_reduce = reduce
     interpreter._patch_lang_tensor = patch_tensor_for_loops

@@ -10,7 +10,8 @@ SMALL = [0, 5, 0, 130, 0]
 UNALIGNED = [1, 15, 17, 44, 127, 129, 0, 300]
 
 # Rounding to E4M3 costs about 2.7% an operand, and each result of the MLP goes through five or six roundings.
-TOLERANCE = {"blockwise": 0.09, "bf16": 0.012}
+# E5M2 costs twice that, and the per-tensor recipes round two of a result's operands to it.
+TOLERANCE = {"blockwise": 0.09, "rowwise": 0.09, "tensorwise": 0.13, "delayed": 0.13, "mxfp8": 0.09, "bf16": 0.012}
 
 
 def relative_error(actual, expected):

@@ -9,24 +9,37 @@ from moe_fp8.kernels.layout import Copies, allocate_weights
 from moe_fp8.recipes import RECIPES
 
 from ..reference import UNALIGNED, relative_error
-from .test_passes import TILE, VECTOR, plan, wide_ranging
+from .test_passes import SCALED_RECIPES, plan, wide_ranging
 
 # Hopper's FP8 tensor cores keep about 14 bits while they sum one block. BF16 outputs round at 2e-3.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-3, torch.bfloat16: 3e-3}
 LARGE = [2100, 0, 3000, 700, 1, 5000]  # More tiles than multiprocessors, so that programs loop.
 
 
+@pytest.fixture(params=SCALED_RECIPES)
+def recipe(request):
+    return RECIPES[request.param]
+
+
 @pytest.fixture
-def gemm(kernel_device):
-    return select_backend(RECIPES["blockwise"], kernel_device).gemm
+def gemm(kernel_device, recipe):
+    return select_backend(recipe, kernel_device).gemm
+
+
+def perturb(scales):
+    """Any FP32 scale must do, not only powers of two."""
+    if scales.dtype == torch.float32:
+        scales.mul_(torch.rand_like(scales) + 0.5)
 
 
 def operand(schedule, rows, cols, rowwise=None, columnwise=None, parts=1):
     x = wide_ranging(rows, cols)
-    copies = Copies.allocate(x, cols, schedule, rowwise, columnwise, parts=parts)
-    twin_passes._write_copies(x, schedule, copies, parts)
+    copies = Copies.allocate(x, x.shape, schedule, rowwise, columnwise, parts=parts)
+    twin_passes.quantize(x, schedule, copies)
     result = copies.rowwise or copies.columnwise
-    result.scales.mul_(torch.rand_like(result.scales) + 0.5)  # Any FP32 scale must do, not only powers of two.
+    perturb(result.scales)
+    if result.format.per_tensor or (result.format.per_row and columnwise):
+        result.scales[schedule.starts[:, 1].diff() == 0] = torch.nan  # No kernel writes those of an empty expert.
     return result
 
 
@@ -41,15 +54,15 @@ def operand(schedule, rows, cols, rowwise=None, columnwise=None, parts=1):
         pytest.param(LARGE, 1856, 5760, 1, 2, torch.bfloat16, None, marks=pytest.mark.gpu),
     ],
 )
-def test_product(gemm, counts, n, k, n_parts, k_parts, dtype, bias):
+def test_product(gemm, recipe, counts, n, k, n_parts, k_parts, dtype, bias):
     schedule, rows, experts = plan(counts), sum(counts), len(counts)
-    a = operand(schedule, rows, k, VECTOR, parts=k_parts)
-    weights = allocate_weights(a.codes, experts, n, k, n_parts, k_parts)
+    a = operand(schedule, rows, k, (k_parts == 2 and recipe.gradient_rows) or recipe.rows, parts=k_parts)
+    weights = allocate_weights(a.codes, recipe.weights, experts, n, k, n_parts, k_parts)
     if k_parts == 1:
         twin_passes.quantize_weights(wide_ranging(experts * n, k).view(-1, n, k) / 64, n_parts, weights, None)
     else:
         twin_passes.quantize_weights(wide_ranging(experts * k, n).view(-1, k, n) / 64, k_parts, None, weights)
-    weights.scales.mul_(torch.rand_like(weights.scales) + 0.5)
+    perturb(weights.scales)
     probs = torch.rand(rows, device=a.codes.device) if bias == "weighted" else None
     arguments = a, weights, schedule, dtype, wide_ranging(experts, n) if bias else None, probs
     ours, twins = gemm.product(*arguments), twin_gemm.product(*arguments)
@@ -58,15 +71,19 @@ def test_product(gemm, counts, n, k, n_parts, k_parts, dtype, bias):
     assert torch.equal(ours, gemm.product(*arguments))
 
 
+def columnwise_operands(recipe, schedule, rows, m, n):
+    return operand(schedule, rows, m, None, recipe.gradient_columns), operand(schedule, rows, n, None, recipe.activation_columns)
+
+
 @pytest.mark.parametrize(
     ("counts", "m", "n"),
     [(UNALIGNED, 128, 256), (UNALIGNED, 160, 272), pytest.param(LARGE, 2880, 1408, marks=pytest.mark.gpu)],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("add", [False, True])
-def test_weight_gradient(gemm, counts, m, n, dtype, add):
+def test_weight_gradient(gemm, recipe, counts, m, n, dtype, add):
     schedule, rows, experts = plan(counts), sum(counts), len(counts)
-    grad, x = operand(schedule, rows, m, columnwise=VECTOR), operand(schedule, rows, n, columnwise=TILE)
+    grad, x = columnwise_operands(recipe, schedule, rows, m, n)
     buffers = []
     for module in (gemm, twin_gemm):
         # Unevenly spaced, with gaps that must stay as they are.
@@ -79,10 +96,11 @@ def test_weight_gradient(gemm, counts, m, n, dtype, add):
     assert buffers[0][:, -32:].eq(7).all()
 
 
-def test_sinks_of_any_alignment_and_spacing(gemm):
+@pytest.mark.parametrize("recipe", [RECIPES["blockwise"]], ids=["blockwise"])
+def test_sinks_of_any_alignment_and_spacing(gemm, recipe):
     """Each needs a kernel of its own, though the shapes are the same."""
     schedule = plan([5, 9, 130])
-    grad, x = operand(schedule, 144, 32, columnwise=VECTOR), operand(schedule, 144, 16, columnwise=TILE)
+    grad, x = columnwise_operands(recipe, schedule, 144, 32, 16)
     expected = torch.empty(3, 32, 16, device=x.codes.device)
     twin_gemm.weight_gradient(grad, x, schedule, expected, False)
     for starts in ([0, 512, 1024], [1024, 512, 0], [1, 513, 1025], [0, 515, 1030], [0, 1024, 512], [0, 1027, 512]):

@@ -6,14 +6,26 @@ import pytest
 import torch
 
 from moe_fp8.activations import ACTIVATIONS, Activation
+from moe_fp8.formats import FORMATS, Format
 from moe_fp8.kernels import passes, twin_passes
-from moe_fp8.kernels.layout import Copies, Scaling, allocate_weights, count_blocks
+from moe_fp8.kernels.groups import Even, Ragged, Schedule, count_blocks
+from moe_fp8.kernels.layout import Copies, Delayed, allocate_transpose, allocate_weights
+from moe_fp8.kernels.twin_copies import split_members
+from moe_fp8.recipes import RECIPES
 
 from ..conftest import KERNEL_DEVICE as DEVICE
 from ..reference import UNALIGNED, assert_identical, relative_error
 
-VECTOR, TILE, NONE = Scaling.VECTOR, Scaling.TILE, Scaling.NONE
+VECTOR, TILE = FORMATS["blockwise"], FORMATS["blockwise_2d"]
 BOTH = (passes, twin_passes)
+SCALED_RECIPES = [name for name, recipe in RECIPES.items() if recipe.rows and not recipe.delayed]
+# Users may combine the fields of a format in other ways than the presets do.
+ALL_FORMATS = {
+    **FORMATS,
+    "exact_64": Format("exact_64", (1, 64), torch.float8_e5m2, "exact"),
+    "mxfp4": Format("mxfp4", (1, 32), torch.float4_e2m1fn_x2, "e8m0"),
+    "e8m0_tile": Format("e8m0_tile", (128, 128), rule="e8m0"),
+}
 ALL_ACTIVATIONS = {
     **ACTIVATIONS,
     "clamped": Activation("quick_gelu", gated=True, offset=1.0, clamp=1.0),
@@ -32,15 +44,50 @@ def wide_ranging(rows, cols, dtype=torch.bfloat16):
     return (torch.randn(rows, cols) * sizes).to(DEVICE, dtype)
 
 
-def assert_same_copies(ours, twins, schedule):
-    tiles, rows = schedule.starts[-1].tolist()
-    if twins.rowwise:
-        slots = tiles * (1 if twins.rowwise.scaling is TILE else 128)
-        assert_identical(ours.rowwise.codes[:rows], twins.rowwise.codes[:rows])
-        assert_identical(ours.rowwise.scales[:, :slots], twins.rowwise.scales[:, :slots])
-    if twins.columnwise:
-        assert_identical(ours.columnwise.codes[:tiles], twins.columnwise.codes[:tiles])
-        assert_identical(ours.columnwise.scales[:tiles], twins.columnwise.scales[:tiles])
+def allocate(x, groups, *arguments, **options):
+    """`Copies.allocate`, with ones for scales: a twin writes those where a kernel writes nothing."""
+    copies = Copies.allocate(x, x.shape, groups, *arguments, **options)
+    for copy in filter(None, copies[:2]):
+        for scales in (copy.scales, copy.tensor_scales):
+            if scales is not None:
+                scales.copy_(torch.ones(()))
+    return copies
+
+
+def assert_same_copies(ours, twins):
+    for our_copy, twin_copy in zip(ours[:2], twins[:2], strict=True):
+        if twin_copy:
+            assert_identical(our_copy.scales, twin_copy.scales)
+            assert_identical(our_copy.codes, twin_copy.codes)
+            if twin_copy.format.two_level:
+                assert_identical(our_copy.tensor_scales, twin_copy.tensor_scales)
+
+
+def assert_quantize_is_bit_equal(x, groups, rowwise, columnwise):
+    ours, twins = (allocate(x, groups, rowwise, columnwise) for _ in BOTH)
+    passes.quantize(x, groups, ours)
+    twin_passes.quantize(x, groups, twins)
+    assert_same_copies(ours, twins)
+    for transposed, copy in enumerate(ours[:2]):
+        if copy:
+            restored = torch.zeros_like(x), torch.zeros_like(x)
+            for module, out in zip(BOTH, restored, strict=True):
+                module.dequantize(copy, groups, out, bool(transposed))
+            assert_identical(*restored)
+
+
+def make_group(kind):
+    if kind == "ragged":
+        groups = Ragged((3, 0, 130, 5, 40), (150, 9, 33, 0, 128))
+        return torch.cat([wide_ranging(*shape).flatten() for shape in zip(*groups, strict=True)]), groups
+    if kind == "aligned ragged":
+        return wide_ranging(1, 130 * 32 + 7 * 144).flatten(), Ragged((130, 7), (32, 144))
+    if kind in ("even", "flat"):
+        height, cols = (130, 160) if kind == "even" else (5, 1100)
+        return wide_ranging(2 * height, cols), Even(2, height)
+    x = wide_ranging(190, kind)
+    x[147:] = torch.nan  # These rows belong to no member.
+    return x, plan([17, 0, 130], rows=190)
 
 
 @pytest.mark.parametrize("name", passes.__all__)
@@ -59,28 +106,59 @@ def test_schedule(counts, rows, dtype):
     assert torch.equal(ours.starts, twins.starts)
 
 
-@pytest.mark.parametrize("cols", [7, 64, 160, 256])
-@pytest.mark.parametrize(("rowwise", "columnwise"), [(VECTOR, VECTOR), (VECTOR, TILE), (TILE, TILE), (None, VECTOR)])
-def test_quantize_is_bit_equal(cols, rowwise, columnwise):
-    schedule, x = plan(UNALIGNED, rows=700), wide_ranging(700, cols)
-    x[633:] = torch.nan
-    ours, twins = (Copies.allocate(x, cols, schedule, rowwise, columnwise) for _ in BOTH)
-    passes.quantize(x, schedule, ours)
-    twin_passes.quantize(x, schedule, twins)
-    assert_same_copies(ours, twins, schedule)
+@pytest.mark.parametrize("kind", [7, 160, 256, "even", "ragged", "aligned ragged"])
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_quantize_and_dequantize_are_bit_equal(name, kind):
+    assert_quantize_is_bit_equal(*make_group(kind), ALL_FORMATS[name], ALL_FORMATS[name])
+
+
+@pytest.mark.parametrize("kind", [160, "flat", "ragged"])
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_a_rowwise_copy_alone_is_bit_equal(name, kind):
+    """It may take tiles of other shapes."""
+    assert_quantize_is_bit_equal(*make_group(kind), ALL_FORMATS[name], None)
+
+
+@pytest.mark.parametrize(
+    ("rowwise", "columnwise"),
+    [("blockwise", "blockwise_2d"), (None, "blockwise"), ("per_row", "nvfp4"), ("per_tensor", "per_tensor_e5m2")],
+)
+def test_copies_in_different_formats(rowwise, columnwise):
+    assert_quantize_is_bit_equal(wide_ranging(633, 64), plan(UNALIGNED), FORMATS.get(rowwise), FORMATS[columnwise])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(5000, 2880), (300, 40000), (70, 14336)], ids=str)
+@pytest.mark.parametrize("name", FORMATS)
+def test_large_inputs_are_bit_equal(name, shape):
+    x, schedule = wide_ranging(*shape), plan([shape[0] - 33, 0, 33])
+    assert_quantize_is_bit_equal(x, schedule, FORMATS[name], None)
+    assert_quantize_is_bit_equal(x, schedule, FORMATS[name], FORMATS[name])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_quantize_is_bit_equal_at_the_edges_of_the_range(dtype):
-    edge = torch.tensor(448.0)
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantize_is_bit_equal_at_the_edges_of_the_range(name, dtype):
+    edge = torch.tensor(FORMATS[name].largest)
     amaxes = [0, 1e-44, 1e-39, 1e-37, 1e-36, 1e-23, 1e-9, 1, edge, edge.nextafter(edge * 2), edge.nextafter(edge * 0)]
     amaxes = torch.tensor([*amaxes, 6e4, 3e38, torch.inf, torch.nan])
     x = (2 * torch.rand(len(amaxes), 128) - 1).index_fill_(1, torch.tensor([5]), 1) * amaxes[:, None]
-    x, schedule = x.to(DEVICE, dtype), plan([1] * len(amaxes))
-    ours, twins = (Copies.allocate(x, 128, schedule, VECTOR, TILE) for _ in BOTH)
-    passes.quantize(x, schedule, ours)
-    twin_passes.quantize(x, schedule, twins)
-    assert_same_copies(ours, twins, schedule)
+    assert_quantize_is_bit_equal(x.to(DEVICE, dtype), plan([1] * len(amaxes)), FORMATS[name], FORMATS[name])
+
+
+@pytest.mark.parametrize("known", [[0.0, 0.0, 0.0], [0.5, 0.0, 0.0], [0.5, 1.0, 1e4]], ids=str)
+def test_known_amaxes(known):
+    x, schedule = make_group(160)
+    x[20, 3] = torch.inf if all(known) else 1
+    results = []
+    for module in BOTH:
+        delayed = Delayed(torch.tensor(known, device=DEVICE), torch.zeros(3, device=DEVICE), all(known))
+        results.append(allocate(x, schedule, FORMATS["per_tensor"], FORMATS["per_tensor"], delayed=delayed))
+        module.quantize(x, schedule, results[-1])
+        assert_identical(delayed.observed, torch.stack([x[:17].abs().max(), x.new_zeros(()), x[17:147].abs().max()]))
+    for copy in results[0][:2]:
+        copy.scales[1] = results[1].rowwise.scales[1]  # No kernel writes the empty member's.
+    assert_same_copies(*results)
 
 
 def test_column_sums_and_row_dots():
@@ -88,7 +166,7 @@ def test_column_sums_and_row_dots():
     probs, bias = torch.rand(633, device=DEVICE), wide_ranging(8, 160)
     results = []
     for module in BOTH:
-        out, dots = Copies.allocate(x, 160, schedule, column_sums=True), torch.zeros(2, 633, device=DEVICE)
+        out, dots = allocate(x, schedule, column_sums=True), torch.zeros(2, 633, device=DEVICE)
         module.quantize(x, schedule, out, probs, bias, dots)
         sums = torch.ones(8, 160, device=DEVICE)
         module.sum_tiles(out.column_sums, schedule, sums, True)
@@ -97,47 +175,64 @@ def test_column_sums_and_row_dots():
         assert relative_error(ours, twins) < 1e-6
 
 
-def test_requantize_is_bit_equal():
-    schedule, x = plan(UNALIGNED), wide_ranging(633, 160)
-    saved = Copies.allocate(x, 160, schedule, VECTOR)
+@pytest.mark.parametrize("name", SCALED_RECIPES)
+def test_requantize_is_bit_equal(name):
+    recipe, schedule, x = RECIPES[name], plan([17, 130]), wide_ranging(147, 160)
+    saved = allocate(x, schedule, recipe.rows)
     twin_passes.quantize(x, schedule, saved)
-    ours, twins = (Copies.allocate(x, 160, schedule, columnwise=TILE) for _ in BOTH)
+    ours, twins = (allocate_transpose(saved.rowwise, schedule, recipe.activation_columns) for _ in BOTH)
     passes.requantize(saved.rowwise, schedule, ours)
     twin_passes.requantize(saved.rowwise, schedule, twins)
-    assert_same_copies(ours, twins, schedule)
+    assert_same_copies(ours, twins)
 
 
-def activation_results(module, activation, h, grad, probs, schedule, vector, tile):
-    (rows, width), parts = grad.shape, activation.parts
-    forward = Copies.allocate(h, width, schedule, vector)
-    module.activate(h, probs, activation, schedule, forward)
-    grad_h = Copies.allocate(h, parts * width, schedule, vector, vector, True, parts)
-    output, dots = Copies.allocate(h, width, schedule, None, tile), h.new_zeros(count_blocks(width), rows).float()
-    module.activate_backward(grad, h, probs, activation, schedule, grad_h, output, dots)
-    operands = [(forward.rowwise, 1), (output.columnwise, 1), (grad_h.rowwise, parts), (grad_h.columnwise, parts)]
-    values = [x.codes if x.scales is None else twin_passes.dequantize(x, schedule, rows, n) for x, n in operands]
-    return values, [dots, grad_h.column_sums[: schedule.starts[-1, 0]]]
+def activation_results(module, activation, h, grad, probs, groups, format):
+    """The values of the four copies, then what is summed before quantization."""
+    sums = isinstance(groups, Schedule)
+    forward, output = allocate(grad, groups, format), allocate(grad, groups, None, format)
+    grad_h = allocate(h, groups, format, format, sums, activation.parts)
+    if format is None:
+        forward, output, grad_h = (c.unquantized(torch.zeros_like(x)) for c, x in ((forward, grad), (output, grad), (grad_h, h)))
+    dots = h.new_zeros(count_blocks(grad.shape[1]), len(grad)).float() if sums else None
+    module.activate(h, probs, activation, groups, forward)
+    module.activate_backward(grad, h, probs, activation, groups, grad_h, output, dots)
+    values = []
+    for copies, like, transposed in ((forward, grad, False), (output, grad, True), (grad_h, h, False), (grad_h, h, True)):
+        values.append(torch.zeros_like(like, dtype=torch.float32) if format else copies[transposed].codes)
+        if format:
+            module.dequantize(copies[transposed], groups, values[-1], transposed, copies.parts)
+    return values, [dots, grad_h.column_sums[: groups.starts[-1, 0]]] if sums else []
 
 
-@pytest.mark.parametrize("name", ALL_ACTIVATIONS)
-@pytest.mark.parametrize(
-    # The kernels' exponential is approximate, which now and then moves a value to the next FP8 code.
-    ("dtype", "scalings", "tolerance"),
-    [(torch.float32, (NONE, NONE), 2e-5), (torch.bfloat16, (VECTOR, TILE), 3e-3)],
-)
-def test_activation_and_its_gradient(name, dtype, scalings, tolerance):
-    activation, schedule = ALL_ACTIVATIONS[name], plan([130, 0, 9])
-    h, grad = (3 * torch.randn(139, 160 * parts).to(DEVICE, dtype) for parts in (activation.parts, 1))
-    h[0, :2] = torch.tensor([-200.0, -1e4])
-    probs = torch.rand(139, device=DEVICE)
-    ours, twins = (activation_results(module, activation, h, grad, probs, schedule, *scalings) for module in BOTH)
+def assert_activation_matches(activation, dtype, format, groups, shape, tolerance):
+    *rows, cols = shape
+    h, grad = (3 * torch.randn(*rows, cols * parts).to(DEVICE, dtype) for parts in (activation.parts, 1))
+    split_members(h, groups, activation.parts)[0][0, :2] = torch.tensor([-200.0, -1e4])
+    probs = torch.rand(rows, device=DEVICE) if rows else None
+    ours, twins = (activation_results(module, activation, h, grad, probs, groups, format) for module in BOTH)
     assert max(map(relative_error, ours[0], twins[0])) < tolerance
-    assert max(map(relative_error, ours[1], twins[1])) < 2e-5
+    assert max(map(relative_error, ours[1], twins[1]), default=0) < 2e-5
+
+
+# The kernels' exponential is approximate, which now and then moves a value to the next FP8 code.
+@pytest.mark.parametrize("name", ALL_ACTIVATIONS)
+@pytest.mark.parametrize(("dtype", "format", "tolerance"), [(torch.float32, None, 2e-5), (torch.bfloat16, VECTOR, 3e-3)])
+def test_activation_and_its_gradient(name, dtype, format, tolerance):
+    assert_activation_matches(ALL_ACTIVATIONS[name], dtype, format, plan([130, 0, 9]), (139, 160), tolerance)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_is_bit_equal_after_an_exact_activation(name, ragged):
+    groups, shape = (Ragged((130, 0, 9), (21, 5, 144)), (130 * 21 + 9 * 144,)) if ragged else (plan([130, 0, 9]), (139, 144))
+    assert_activation_matches(ACTIVATIONS["reglu"], torch.bfloat16, FORMATS[name], groups, shape, 1e-30)
 
 
 @pytest.mark.parametrize(("n", "k", "parts"), [(256, 128, 1), (320, 144, 2), (32, 16, 2)])
-@pytest.mark.parametrize("layout", ["stacked", "reversed", "scattered"])
-def test_weight_quantize_is_bit_equal(n, k, parts, layout):
+@pytest.mark.parametrize(
+    ("recipe", "layout"), [("blockwise", "reversed"), ("blockwise", "scattered"), *((name, "stacked") for name in SCALED_RECIPES)]
+)
+def test_weight_quantize_is_bit_equal(n, k, parts, recipe, layout):
     buffer = wide_ranging(5 * n, k).flatten()
     starts = {"reversed": [2 * n * k, n * k, 0], "scattered": [3, 3 * n * k, n * k + 10]}
     weights = buffer[: 3 * n * k].view(3, n, k)
@@ -145,7 +240,7 @@ def test_weight_quantize_is_bit_equal(n, k, parts, layout):
         weights = [buffer[start : start + n * k].view(n, k) for start in starts[layout]]
     results = []
     for module in BOTH:
-        results.append([allocate_weights(buffer, 3, n, k, parts, 1), allocate_weights(buffer, 3, k, n, 1, parts)])
+        results.append([allocate_weights(buffer, RECIPES[recipe].weights, 3, *shape) for shape in ((n, k, parts, 1), (k, n, 1, parts))])
         module.quantize_weights(weights, parts, *results[-1])
     for ours, twins in zip(*results, strict=True):
         assert_identical(ours.codes, twins.codes)

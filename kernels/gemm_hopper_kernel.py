@@ -12,6 +12,25 @@ from .hopper_end_scaled import consume as consume_end_scaled
 from .hopper_ring import Plan, Ring, produce
 
 
+@gluon.jit
+def _consume(
+    a_scales: gl.tensor,
+    b_scales: gl.tensor,
+    bias: gl.tensor,
+    probs: gl.tensor,
+    out: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    ring: Ring,
+    plan: Plan,
+    HALF: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    if S.block_scaled:
+        consume_block_scaled(a_scales, b_scales, bias, probs, out, staging, ring, plan, HALF, S)
+    else:
+        consume_end_scaled(a_scales, b_scales, bias, probs, out, staging, ring, plan, HALF, S)
+
+
 @gluon.jit(do_not_specialize=["experts", "capacity"], do_not_specialize_on_alignment=["probs"])
 def gemm(
     a: tma.tensor_descriptor,
@@ -51,11 +70,10 @@ def gemm(
         scales = gl.allocate_shared_memory(gl.float32, [S.stages, 128], a_scales.layout)
     else:
         scales = a_scales
-    consume: gl.constexpr = consume_block_scaled if S.block_scaled else consume_end_scaled
     gl.warp_specialize(
         [
-            (consume, (scales, b_scales, bias, probs, out, upper, ring, plan, gl.constexpr(0), S)),
-            (consume, (scales, b_scales, bias, probs, out, lower, ring, plan, gl.constexpr(1), S)),
+            (_consume, (scales, b_scales, bias, probs, out, upper, ring, plan, gl.constexpr(0), S)),
+            (_consume, (scales, b_scales, bias, probs, out, lower, ring, plan, gl.constexpr(1), S)),
             (produce, (a, a_scales, b, scales, ring, plan, S)),
         ],
         [4, 1],

@@ -84,16 +84,15 @@ def consume(
             if first > 0:
                 sums, heads = _promote(sums, heads)
             if S.mode == 0:
-                pending, finished = hopper.warpgroup_mma_init(sums), stage
+                finished = stage
                 for step in range(gl.minimum(work.steps - first, S.interval)):
                     mbarrier.wait(ring.full.index(stage), phase)
                     a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).permute((1, 0))
-                    pending = hopper.warpgroup_mma(a, b, pending, is_async=True)
-                    hopper.warpgroup_mma_wait(1, (a,))
+                    sums = hopper.warpgroup_mma_wait(1, (hopper.warpgroup_mma(a, b, sums, is_async=True),))
                     mbarrier.arrive(ring.empty.index(finished), pred=step > 0)
                     finished = stage
                     stage, phase = advance(stage, phase, S)
-                sums = hopper.warpgroup_mma_wait(0, (pending,))
+                sums = hopper.warpgroup_mma_wait(0, (sums,))
                 mbarrier.arrive(ring.empty.index(finished))
             else:
                 for step in range(gl.minimum(work.steps - first, S.interval)):

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .hopper_epilogue import BY_ROW, MMA, bias_block, store_block
-from .hopper_ring import Ring, Work, advance, count_work, locate, Plan
+from .hopper_ring import Plan, Ring, Work, advance, count_work, locate
 
 
 @gluon.jit

@@ -37,7 +37,10 @@ def _promote(sums: gl.tensor, heads: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     registers for a second FP32 accumulator, and this loses nothing either.
     """
     left, right = _with_heads(sums, heads)
-    left_head, right_head = left.to(gl.uint32, bitcast=True) & 0xFFFF0000, right.to(gl.uint32, bitcast=True) & 0xFFFF0000
+    left_head, right_head = (
+        left.to(gl.uint32, bitcast=True) & 0xFFFF0000,
+        right.to(gl.uint32, bitcast=True) & 0xFFFF0000,
+    )
     rest = gl.join(left - left_head.to(gl.float32, bitcast=True), right - right_head.to(gl.float32, bitcast=True))
     sums = gl.convert_layout(rest.permute((0, 2, 1)).reshape((64, 256)), WIDE_MMA, assert_trivial=True)
     PACK: gl.constexpr = "prmt.b32 $0, $2, $1, 0x7632;"
@@ -75,7 +78,10 @@ def consume(
             rows = HALF * 64 + gl.arange(0, 64, BY_ROW)
             own = a_scales + work.expert * S.m + work.first_row + rows
             row_scales = gl.load(own, (rows < work.rows) & (work.steps > 0), other=0.0)[:, None]
-            column_scales = _column_scales(b_scales, work, 2 * work.n, S), _column_scales(b_scales, work, 2 * work.n + 1, S)
+            column_scales = (
+                _column_scales(b_scales, work, 2 * work.n, S),
+                _column_scales(b_scales, work, 2 * work.n + 1, S),
+            )
         else:
             row_scales = gl.load(a_scales + work.expert, work.steps > 0, other=0.0)
             row_scales *= gl.load(b_scales + work.expert, work.steps > 0, other=0.0)

@@ -45,7 +45,9 @@ def times_blocks(values: tl.tensor, factors: tl.tensor, COLUMNWISE: tl.constexpr
     if BLOCKS == 1:
         return values * factors
     elif COLUMNWISE:
-        return (values.reshape(RUN, BLOCKS, ROWS // RUN // BLOCKS, COLS) * factors[None, :, None, :]).reshape(ROWS, COLS)
+        return (values.reshape(RUN, BLOCKS, ROWS // RUN // BLOCKS, COLS) * factors[None, :, None, :]).reshape(
+            ROWS, COLS
+        )
     else:
         return (values.reshape(ROWS, BLOCKS, COLS // BLOCKS) * factors[:, :, None]).reshape(ROWS, COLS)
 

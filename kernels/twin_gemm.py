@@ -22,7 +22,10 @@ def product(
     a: Operand, weights: Weights, schedule: Schedule, dtype: torch.dtype, bias: Tensor | None, probs: Tensor | None
 ) -> Tensor:
     assert weights.format is not None
-    members, out = _values(a, schedule, False, weights.k_parts), a.codes.new_empty((len(a.codes), weights.n), dtype=dtype)
+    members, out = (
+        _values(a, schedule, False, weights.k_parts),
+        a.codes.new_empty((len(a.codes), weights.n), dtype=dtype),
+    )
     for expert, (first, end) in enumerate(schedule.spans()[1]):
         codes, scales = weight_views(weights, expert)
         right = decode(codes.flatten(1), scales, None, weights.format, codes[0].numel())

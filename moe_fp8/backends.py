@@ -44,7 +44,7 @@ _FP8: dict[str, Backend | str] = {
     **dict.fromkeys(_WITH_FP8, PORTABLE),
 }
 
-# The back end, or the reason why there is none. By exact architecture, since a newer GPU is no superset of an older one.
+# The back end, or why there is none. By exact architecture, since a newer GPU is no superset of an older one.
 SUPPORT: dict[str, dict[str, Backend | str]] = {
     **{name: _FP8 | {"sm90": GLUON} for name in ("blockwise", "rowwise", "tensorwise", "delayed")},
     "mxfp8": dict(_FP8),

@@ -44,7 +44,10 @@ def decode(
     if backend is EMULATED or not codes.numel():
         values = twin_formats.decode(torch.atleast_2d(codes), torch.atleast_2d(scales), tensor_scale, format, cols)
         return values.to(dtype).contiguous().view(shape)
-    values, operand = codes.new_empty(shape, dtype=dtype), Operand(codes.contiguous(), scales.contiguous(), format, tensor_scale)
+    values, operand = (
+        codes.new_empty(shape, dtype=dtype),
+        Operand(codes.contiguous(), scales.contiguous(), format, tensor_scale),
+    )
     with torch.cuda.device_of(codes):
         backend.passes.dequantize(operand, _matrices(codes.shape, format), values)
     return values

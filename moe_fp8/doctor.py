@@ -26,7 +26,10 @@ def _step(experts: GroupedExperts, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _error(results: list[Tensor], expected: list[Tensor]) -> float:
-    errors = [(ours.cpu().float() - theirs).norm() / theirs.float().norm() for ours, theirs in zip(results, expected, strict=True)]
+    errors = [
+        (ours.cpu().float() - theirs).norm() / theirs.float().norm()
+        for ours, theirs in zip(results, expected, strict=True)
+    ]
     return torch.stack(errors).max().item()
 
 
@@ -44,25 +47,24 @@ def self_check(recipe: str, device: torch.device) -> tuple[float, float]:
 
 def _versions() -> str:
     installed = {found.name.lower().replace("_", "-"): found.version for found in metadata.distributions()}
-    found = {"Python": platform.python_version(), "CUDA": torch.version.cuda} | {name: installed.get(name) for name in _PACKAGES}
+    found = {"Python": platform.python_version(), "CUDA": torch.version.cuda} | {
+        name: installed.get(name) for name in _PACKAGES
+    }
     return ", ".join(f"{name} {version or 'not found'}" for name, version in found.items())
 
 
-def support_table() -> Table:
-    """Architectures, and then recipes, that have the same entries share a line."""
-    lines: dict[tuple[str, ...], list[str]] = {}
+def support_rows() -> list[tuple[str, str, str]]:
+    """Devices, recipes and what serves them. Those with the same entries share a row."""
+    devices: dict[tuple[str, ...], list[str]] = {}
     for name in SUPPORT["bf16"]:
-        entries = (row[name] for row in SUPPORT.values())
-        mark = "" if name in RUN_ON else " (compiled only)"
-        cells = tuple(entry.name + mark if isinstance(entry, Backend) else f"No: {entry}" for entry in entries)
-        lines.setdefault(cells, []).append(name)
-    table = Table("Device", "Recipes", "Back end")
-    for cells, names in lines.items():
-        for index, cell in enumerate(dict.fromkeys(cells)):
-            recipes = [recipe for recipe, own in zip(SUPPORT, cells, strict=True) if own == cell]
-            table.add_row("" if index else ", ".join(names), ", ".join(recipes), cell)
-        table.add_section()
-    return table
+        entries, mark = (row[name] for row in SUPPORT.values()), "" if name in RUN_ON else " (compiled only)"
+        cells = tuple(entry.name + mark if isinstance(entry, Backend) else f"None: {entry}" for entry in entries)
+        devices.setdefault(cells, []).append(name)
+    return [
+        (", ".join(names), ", ".join(recipe for recipe, own in zip(SUPPORT, cells, strict=True) if own == cell), cell)
+        for cells, names in devices.items()
+        for cell in dict.fromkeys(cells)
+    ]
 
 
 def _devices() -> list[torch.device]:
@@ -74,11 +76,16 @@ def _devices() -> list[torch.device]:
 def examine(console: Console) -> bool:
     """Print the report. Returns whether every recipe that can run here passed its check."""
     console.print(_versions())
-    console.print(support_table())
+    table = Table("Device", "Recipes", "Back end", show_lines=True)
+    for row in support_rows():
+        table.add_row(*row)
+    console.print(table)
     healthy = True
     for device in _devices():
         found = architecture(device)
-        console.print(f"This machine: {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'no GPU'} ({found})")
+        console.print(
+            f"This machine: {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'no GPU'} ({found})"
+        )
         for recipe in RECIPES:
             if isinstance(backend := support(recipe, found), str):
                 console.print(f"  {recipe:10}  cannot run: {backend}")
@@ -86,7 +93,9 @@ def examine(console: Console) -> bool:
             try:
                 against_twin, against_fp32 = self_check(recipe, device)
                 passed = against_twin <= TWIN_BOUND and against_fp32 <= FP32_BOUND
-                detail = f"{against_fp32:.1%} from FP32" + ("" if found == "cpu" else f", {against_twin:.1%} from its twin")
+                detail = f"{against_fp32:.1%} from FP32" + (
+                    "" if found == "cpu" else f", {against_twin:.1%} from its twin"
+                )
             except Exception as error:  # A kernel that does not compile here is a finding, and others may work.
                 passed, detail = False, f"{type(error).__name__}: {error}"
             console.print(f"  {recipe:10}  {'ok' if passed else 'FAILED'} on {backend.name}: {detail}")

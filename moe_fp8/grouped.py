@@ -37,7 +37,9 @@ class GroupedTensor:
             last_dims = check_sizes("last_dims", last_dims, len(first_dims), host=True)
             heights, widths = first_dims.tolist(), last_dims.tolist()
             if values.shape != (size := sum(map(operator.mul, heights, widths)),):
-                raise ValueError(f"With last_dims, values must be flat and hold {size} elements, not {list(values.shape)}.")
+                raise ValueError(
+                    f"With last_dims, values must be flat and hold {size} elements, not {list(values.shape)}."
+                )
             if len(set(widths)) > 1:
                 self.values, self.first_dims, self.last_dims = values, first_dims, last_dims
                 return

@@ -21,11 +21,15 @@ def _check_gradient(gradient: GroupedTensor, preactivation: GroupedTensor, width
     if _widths(gradient) != widths:
         raise ValueError(f"The gradient must be as wide as the activation's output, {widths}, not {_widths(gradient)}.")
     if gradient.values.device != preactivation.values.device:
-        raise ValueError(f"The gradient is on {gradient.values.device}, but preactivation on {preactivation.values.device}.")
+        raise ValueError(
+            f"The gradient is on {gradient.values.device}, but preactivation on {preactivation.values.device}."
+        )
     ours, theirs = gradient.first_dims, preactivation.first_dims
     same_rows = gradient.last_dims is not None or len(gradient.values) == len(preactivation.values)
     if not same_rows or (ours is not theirs and ours.tolist() != theirs.tolist()):
-        raise ValueError(f"The gradient and preactivation must have the same rows and first_dims, not {ours} and {theirs}.")
+        raise ValueError(
+            f"The gradient and preactivation must have the same rows and first_dims, not {ours} and {theirs}."
+        )
 
 
 def _preset_wide_scales(copy: Operand | None, columnwise: bool) -> None:

@@ -58,7 +58,9 @@ def _settings(
 ) -> tuple[Recipe, Backend, torch.dtype, WeightCache | None, AmaxHistory | None]:
     """The fields that a call's projections share."""
     if recipe.delayed and history is None:
-        raise ValueError(f"The {recipe.name!r} recipe needs history=, an AmaxHistory that this layer keeps across steps.")
+        raise ValueError(
+            f"The {recipe.name!r} recipe needs history=, an AmaxHistory that this layer keeps across steps."
+        )
     return recipe, select_backend(recipe, x.device), x.dtype, cache, history if recipe.delayed else None
 
 
@@ -84,7 +86,9 @@ def grouped_linear(
     experts = given["weight"].shape[0]
     _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
     counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    linear = Projection(given["weight"], given.get("bias"), 1, *_settings(x, recipe, cache, history), _needs_gradient(x))
+    linear = Projection(
+        given["weight"], given.get("bias"), 1, *_settings(x, recipe, cache, history), _needs_gradient(x)
+    )
     with torch.cuda.device_of(x):
         return GroupedLinear.apply(linear, counts, x, *linear.tensors)
 

@@ -29,6 +29,8 @@ def measure(candidate: Candidate, work: Workload) -> dict[str, Any]:
             leaf.grad = None
 
     with candidate.context:
+        step()
+        candidate.after_first_step()
         wall = wall_ms(step)
         busy, kernels = profile_ms(step, wall)
         before = torch.cuda.memory_allocated()

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import moe_fp8
+from moe_fp8.recipes import RECIPES
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Candidate(NamedTuple):
     forward: Callable[[Tensor, Tensor, Tensor], Tensor]  # x, counts on the host, probs
     parameters: list[Tensor]
     context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    after_first_step: Callable[[], None] = lambda: None
 
 
 def grouped_experts(work: Workload, recipe: str, cached: bool = True) -> Candidate:
@@ -35,7 +37,8 @@ def grouped_experts(work: Workload, recipe: str, cached: bool = True) -> Candida
         work.experts, work.hidden, work.ffn, bias=work.bias, recipe=recipe, device="cuda", dtype=torch.bfloat16
     )
     experts.sinks = {name: torch.zeros_like(value, dtype=torch.float32) for name, value in experts.named_parameters()}
-    return Candidate(experts, list(experts.parameters()), moe_fp8.reuse_weights(*[experts] * cached))
+    candidate = Candidate(experts, list(experts.parameters()), moe_fp8.reuse_weights(*[experts] * cached))
+    return candidate._replace(after_first_step=experts.history.update) if experts.history else candidate
 
 
 @functools.cache
@@ -121,9 +124,10 @@ CANDIDATES: dict[str, Callable[[Workload], Candidate]] = {
     "blockwise": functools.partial(grouped_experts, recipe="blockwise"),
     "blockwise-uncached": functools.partial(grouped_experts, recipe="blockwise", cached=False),
     "blockwise-megatron": functools.partial(megatron_experts, ours="blockwise"),
-    "bf16": functools.partial(grouped_experts, recipe="bf16"),
+    **{name: functools.partial(grouped_experts, recipe=name) for name in RECIPES if name != "blockwise"},
     "te-blockwise": functools.partial(megatron_experts, te_recipe="blockwise"),
     "te-tensorwise": functools.partial(megatron_experts, te_recipe="tensorwise"),
+    "te-delayed": functools.partial(megatron_experts, te_recipe="delayed"),
     "te-bf16": megatron_experts,
     "torch-bf16": torch_bf16,
 }

@@ -32,12 +32,12 @@ def wall_ms(step: Step, seconds: float = 0.4) -> float:
     return 1000 * statistics.median([span(repeats) for _ in range(10)][5:])
 
 
-def profile_ms(step: Step, wall: float) -> tuple[float, dict[str, float]]:
+def profile_ms(step: Step, wall: float, seconds: float = 0.25) -> tuple[float, dict[str, float]]:
     """Return the time a step has any kernel running, which an infinitely fast host would reach, and each kernel's.
 
     `wall` is about how long a step takes. The first half of the steps only bring the card to its sustained clocks.
     """
-    repeats = min(100, max(3, round(250 / wall)))
+    repeats = min(100, max(3, round(1000 * seconds / wall)))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(2 * repeats):
             step()

@@ -72,7 +72,9 @@ def test_product(gemm, recipe, counts, n, k, n_parts, k_parts, dtype, bias):
 
 
 def columnwise_operands(recipe, schedule, rows, m, n):
-    return operand(schedule, rows, m, None, recipe.gradient_columns), operand(schedule, rows, n, None, recipe.activation_columns)
+    return operand(schedule, rows, m, None, recipe.gradient_columns), operand(
+        schedule, rows, n, None, recipe.activation_columns
+    )
 
 
 @pytest.mark.parametrize(

@@ -192,12 +192,19 @@ def activation_results(module, activation, h, grad, probs, groups, format):
     forward, output = allocate(grad, groups, format), allocate(grad, groups, None, format)
     grad_h = allocate(h, groups, format, format, sums, activation.parts)
     if format is None:
-        forward, output, grad_h = (c.unquantized(torch.zeros_like(x)) for c, x in ((forward, grad), (output, grad), (grad_h, h)))
+        forward, output, grad_h = (
+            c.unquantized(torch.zeros_like(x)) for c, x in ((forward, grad), (output, grad), (grad_h, h))
+        )
     dots = h.new_zeros(count_blocks(grad.shape[1]), len(grad)).float() if sums else None
     module.activate(h, probs, activation, groups, forward)
     module.activate_backward(grad, h, probs, activation, groups, grad_h, output, dots)
     values = []
-    for copies, like, transposed in ((forward, grad, False), (output, grad, True), (grad_h, h, False), (grad_h, h, True)):
+    for copies, like, transposed in (
+        (forward, grad, False),
+        (output, grad, True),
+        (grad_h, h, False),
+        (grad_h, h, True),
+    ):
         values.append(torch.zeros_like(like, dtype=torch.float32) if format else copies[transposed].codes)
         if format:
             module.dequantize(copies[transposed], groups, values[-1], transposed, copies.parts)
@@ -216,7 +223,9 @@ def assert_activation_matches(activation, dtype, format, groups, shape, toleranc
 
 # The kernels' exponential is approximate, which now and then moves a value to the next FP8 code.
 @pytest.mark.parametrize("name", ALL_ACTIVATIONS)
-@pytest.mark.parametrize(("dtype", "format", "tolerance"), [(torch.float32, None, 2e-5), (torch.bfloat16, VECTOR, 3e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "format", "tolerance"), [(torch.float32, None, 2e-5), (torch.bfloat16, VECTOR, 3e-3)]
+)
 def test_activation_and_its_gradient(name, dtype, format, tolerance):
     assert_activation_matches(ALL_ACTIVATIONS[name], dtype, format, plan([130, 0, 9]), (139, 160), tolerance)
 
@@ -224,13 +233,16 @@ def test_activation_and_its_gradient(name, dtype, format, tolerance):
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_is_bit_equal_after_an_exact_activation(name, ragged):
-    groups, shape = (Ragged((130, 0, 9), (21, 5, 144)), (130 * 21 + 9 * 144,)) if ragged else (plan([130, 0, 9]), (139, 144))
+    groups, shape = (
+        (Ragged((130, 0, 9), (21, 5, 144)), (130 * 21 + 9 * 144,)) if ragged else (plan([130, 0, 9]), (139, 144))
+    )
     assert_activation_matches(ACTIVATIONS["reglu"], torch.bfloat16, FORMATS[name], groups, shape, 1e-30)
 
 
 @pytest.mark.parametrize(("n", "k", "parts"), [(256, 128, 1), (320, 144, 2), (32, 16, 2)])
 @pytest.mark.parametrize(
-    ("recipe", "layout"), [("blockwise", "reversed"), ("blockwise", "scattered"), *((name, "stacked") for name in SCALED_RECIPES)]
+    ("recipe", "layout"),
+    [("blockwise", "reversed"), ("blockwise", "scattered"), *((name, "stacked") for name in SCALED_RECIPES)],
 )
 def test_weight_quantize_is_bit_equal(n, k, parts, recipe, layout):
     buffer = wide_ranging(5 * n, k).flatten()
@@ -240,7 +252,12 @@ def test_weight_quantize_is_bit_equal(n, k, parts, recipe, layout):
         weights = [buffer[start : start + n * k].view(n, k) for start in starts[layout]]
     results = []
     for module in BOTH:
-        results.append([allocate_weights(buffer, RECIPES[recipe].weights, 3, *shape) for shape in ((n, k, parts, 1), (k, n, 1, parts))])
+        results.append(
+            [
+                allocate_weights(buffer, RECIPES[recipe].weights, 3, *shape)
+                for shape in ((n, k, parts, 1), (k, n, 1, parts))
+            ]
+        )
         module.quantize_weights(weights, parts, *results[-1])
     for ours, twins in zip(*results, strict=True):
         assert_identical(ours.codes, twins.codes)

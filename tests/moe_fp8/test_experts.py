@@ -28,8 +28,19 @@ def assert_matches_reference(experts, counts, inputs):
     return results
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("counts", [UNALIGNED, [5743]], ids=["unaligned", "5743"])
+@pytest.mark.parametrize(
+    ("recipe", "counts"),
+    [
+        *(pytest.param(recipe, UNALIGNED, id=recipe) for recipe in RECIPES),
+        # These take too long in the interpreter to run for every recipe.
+        *(
+            pytest.param(
+                recipe, [5743], marks=() if recipe in ("blockwise", "bf16") else pytest.mark.gpu, id=f"{recipe}-5743"
+            )
+            for recipe in RECIPES
+        ),
+    ],
+)
 def test_unaligned_counts(device, recipe, counts):
     experts, inputs = build(device, counts, recipe=recipe)
     results, expected = assert_matches_reference(experts, counts, inputs), run_exactly(experts, counts, *inputs)
@@ -49,6 +60,12 @@ def test_one_row(device, recipe):
 @pytest.mark.parametrize(("hidden", "ffn"), [(160, 192), (192, 160), (1408, 64), (64, 1856), (2880, 64), (64, 2880)])
 def test_unaligned_widths(device, hidden, ffn):
     experts, inputs = build(device, [100, 30], hidden, ffn)
+    assert_matches_reference(experts, [100, 30], inputs)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "mxfp8"])
+def test_unaligned_widths_in_other_recipes(device, recipe):
+    experts, inputs = build(device, [100, 30], 176, 144, recipe=recipe)
     assert_matches_reference(experts, [100, 30], inputs)
 
 
@@ -129,24 +146,29 @@ def test_tiny_blocks_stay_finite(device, size):
     assert size or not any(result.any() for result in results.values())
 
 
-def test_tiny_gradients_keep_their_accuracy(device):
-    experts, (x, probs, grad) = build(device, SMALL)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_tiny_gradients_keep_their_accuracy(device, recipe):
+    experts, (x, probs, grad) = build(device, SMALL, recipe=recipe)
     assert_matches_reference(experts, SMALL, (x, probs, grad * 1e-9))
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "gpt_oss", "squared_relu"])
+@pytest.mark.parametrize(
+    ("activation", "recipe"),
+    [("gpt_oss", "blockwise"), ("squared_relu", "blockwise"), *(("swiglu", recipe) for recipe in RECIPES[:-1])],
+)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["x", "grad"])
-def test_a_non_finite_value_reaches_the_results(device, activation, poison, where):
-    experts, (x, probs, grad) = build(device, SMALL, activation=activation)
+def test_a_non_finite_value_reaches_the_results(device, activation, recipe, poison, where):
+    experts, (x, probs, grad) = build(device, SMALL, activation=activation, recipe=recipe)
     (x if where == "x" else grad)[7, 3] = poison
     results = run(experts, SMALL, x, probs, grad)
     for name in ("y" if where == "x" else "x", "fc1_weight", "fc2_weight"):
         assert not results[name].isfinite().all(), name
 
 
-def test_a_token_does_not_depend_on_its_batch(device):
-    experts, (x, probs, _) = build(device, [200])
+@pytest.mark.parametrize("recipe", ["blockwise", "rowwise", "mxfp8"])
+def test_a_token_does_not_depend_on_its_batch(device, recipe):
+    experts, (x, probs, _) = build(device, [200], recipe=recipe)
     x[50:] *= 1000
     assert_identical(experts(x, [200], probs)[:50], experts(x[:50], [50], probs[:50]))
 
@@ -174,8 +196,9 @@ def test_frozen_projections(device, frozen, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias", "probs"])
-def test_one_gradient_alone(device, name):
-    experts, (x, probs, grad) = build(device, SMALL)
+@pytest.mark.parametrize("recipe", ["blockwise", "delayed", "bf16"])
+def test_one_gradient_alone(device, recipe, name):
+    experts, (x, probs, grad) = build(device, SMALL, recipe=recipe)
     expected = run(experts, SMALL, x, probs, grad)[name]
     experts.requires_grad_(False)
     wanted = (probs if name == "probs" else getattr(experts, name)).requires_grad_()

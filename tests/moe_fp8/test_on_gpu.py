@@ -35,9 +35,9 @@ def per_expert(experts):
 
 
 @pytest.mark.parametrize("counts_on", ["cpu", "cuda"])
-@pytest.mark.parametrize("form", ["blockwise", "bf16", "per expert"])
+@pytest.mark.parametrize("form", [*TOLERANCE, "per expert"])
 def test_no_host_sync(counts_on, form):
-    experts, inputs = build("cuda", UNALIGNED, recipe="bf16" if form == "bf16" else "blockwise")
+    experts, inputs = build("cuda", UNALIGNED, recipe="blockwise" if form == "per expert" else form)
     counts, forward = torch.tensor(UNALIGNED, device=counts_on), per_expert(experts) if form == "per expert" else None
     expected = run(experts, counts, *inputs, forward)
     torch.cuda.set_sync_debug_mode("error")
@@ -64,8 +64,9 @@ def test_launches_do_not_depend_on_the_number_of_experts(separate):
     assert len(launched_kernels(4, separate)) == len(launched_kernels(128, separate)) > 10
 
 
-def test_new_counts_compile_nothing(kernel_device, monkeypatch):
-    experts, inputs = build("cuda", UNALIGNED)
+@pytest.mark.parametrize("recipe", TOLERANCE)
+def test_new_counts_compile_nothing(kernel_device, recipe, monkeypatch):
+    experts, inputs = build("cuda", UNALIGNED, recipe=recipe)
     run(experts, torch.tensor(UNALIGNED, device="cuda"), *inputs)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kwargs: compiled.append(kwargs["repr"]))

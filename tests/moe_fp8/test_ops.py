@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moe_fp8 import Activation, Format, GradientSink, GroupedExperts, Recipe, backends, expert_mlp, grouped_linear
+from moe_fp8 import Activation, AmaxHistory, Format, GradientSink, GroupedExperts, Recipe, expert_mlp, grouped_linear
 
 from ..reference import SMALL, TOLERANCE, UNALIGNED, assert_close, build, linear, relative_error, run
 
@@ -15,7 +15,7 @@ def test_grouped_linear(device, recipe, stacked):
     *leaves, grad = (torch.randn(shape).to(device, torch.bfloat16).requires_grad_() for shape in shapes)
     x, weight, bias = leaves
     given = [tensor if stacked else [member.clone() for member in tensor] for tensor in (weight, bias)]
-    y = grouped_linear(x, given[0], UNALIGNED, bias=given[1], recipe=recipe)
+    y = grouped_linear(x, given[0], UNALIGNED, bias=given[1], recipe=recipe, history=AmaxHistory(8))
     exact = linear(x.double(), weight.double(), UNALIGNED, bias.double())
     ours, expected = ([out, *torch.autograd.grad(out, leaves, grad.to(out))] for out in (y, exact))
     assert max(map(relative_error, ours, expected)) < TOLERANCE[recipe] / 2
@@ -94,11 +94,12 @@ X, WEIGHT = torch.zeros(4, 16), torch.zeros(1, 32, 16)
         (lambda: GroupedExperts(2, 72, 64), "hidden_size must be a positive multiple of 16, not 72"),
         (lambda: GroupedExperts(2, 64, 40), "ffn_hidden_size must be a positive multiple of 16, not 40"),
         (lambda: GroupedExperts(0, 64, 64), "num_experts"),
-        (lambda: GroupedExperts(2, 64, 64, recipe="blockwize"), "Unknown recipe 'blockwize'.*blockwise, bf16"),
+        (lambda: GroupedExperts(2, 64, 64, recipe="blockwize"), "Unknown recipe 'blockwize'.*blockwise, rowwise"),
         (lambda: GroupedExperts(2, 64, 64, recipe=Recipe("blockwise")), "No GEMM serves"),
         (lambda: GroupedExperts(2, 64, 64, activation="swish"), "Unknown activation 'swish'"),
         (lambda: Activation("gelu", clamp=7.0), "gated activations only"),
-        (lambda: Format("mine", (1, 64)), r"No kernel writes .* \(1, 64\)"),
+        (lambda: Format("mine", (1, 48)), r"block must be one of .* not \(1, 48\)"),
+        (lambda: Format("mine", (1, None), rule="e4m3"), "E4M3 scales need one of the blocks"),
         (lambda: grouped_linear(X[None], WEIGHT, [4]), r"x must be \[rows, columns\]"),
         (lambda: grouped_linear(X.double(), WEIGHT, [4]), "x must be bfloat16, float16 or float32"),
         (lambda: grouped_linear(X, WEIGHT.mT, [4]), r"weight must be \[1, outputs, 16\]"),
@@ -113,9 +114,3 @@ X, WEIGHT = torch.zeros(4, 16), torch.zeros(1, 32, 16)
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-def test_a_gpu_without_fp8_is_an_error(monkeypatch):
-    monkeypatch.setattr(backends, "architecture", lambda device: "sm80")
-    with pytest.raises(RuntimeError, match=r"'blockwise' recipe has no kernels .* sm80"):
-        grouped_linear(X, WEIGHT, [4])

@@ -10,6 +10,7 @@ from .history import AmaxHistory
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink
+from .tensor import QuantizedTensor, quantize
 from .weight_cache import WeightCache, reuse_weights
 
 __all__ = [
@@ -20,11 +21,13 @@ __all__ = [
     "GroupedExperts",
     "GroupedTensor",
     "QuantizedGroupedTensor",
+    "QuantizedTensor",
     "Recipe",
     "WeightCache",
     "allow_emulation",
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",
+    "quantize",
     "reuse_weights",
 ]

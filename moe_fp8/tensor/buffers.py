@@ -1,6 +1,8 @@
 """Check and handle a quantized tensor's codes, scales and tensor scale together."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from ..checks import FLOATS
 from ..formats import Format
 from ..kernels.twin_formats import Encoded
+from .layout import extent
 
 NAMES = "codes", "scales", "tensor_scale"
 
@@ -72,3 +75,21 @@ def is_away(buffer: Tensor | None, device: torch.device, empty: bool) -> bool:
     if buffer is None or buffer.device != device:
         return True
     return not empty and type(buffer) is Tensor and not (buffer.numel() and buffer.untyped_storage().nbytes())
+
+
+def overlap(codes: Sequence[Tensor]) -> bool:
+    """Whether any byte belongs to two of these tensors."""
+    by_storage = defaultdict(list)
+    for tensor in codes:
+        if type(tensor) is Tensor:  # A tracer's tensors have no addresses.
+            by_storage[tensor.untyped_storage()].append(tensor)
+    for storage, views in by_storage.items():
+        views.sort(key=Tensor.storage_offset)
+        if any(a.storage_offset() + extent(a) > b.storage_offset() for a, b in pairwise(views)):
+            # Columns interleave without meeting, so only counting the bytes can tell.
+            covered = torch.zeros(storage.nbytes(), dtype=torch.bool, device=views[0].device)
+            for view in views:
+                covered.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
+            if covered.count_nonzero() < sum(view.numel() for view in views):
+                return True
+    return False

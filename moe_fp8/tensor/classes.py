@@ -15,6 +15,7 @@ from ..formats import Format, get_format
 from ..kernels.twin_formats import Encoded
 from . import library
 from .buffers import NAMES, check_buffers, check_dtype, compact_copy, is_away, map_buffers, names_in
+from .gradient import straight_through
 from .layout import Layout, extent
 
 
@@ -41,7 +42,7 @@ class Wrapper(Tensor):
 
     def dequantize(self) -> Tensor:
         """The values as a plain contiguous tensor of this dtype. The gradient passes straight through."""
-        return _Dequantize.apply(self) if self.requires_grad else self._read()
+        return straight_through(type(self)._read, self)
 
     # PyTorch implements what follows on a tensor's own memory, without dispatching.
 
@@ -65,7 +66,7 @@ class Wrapper(Tensor):
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"This needs a tensor's own memory, which a {type(self).__name__} lacks. Dequantize it first.")
 
-    __dlpack__ = apply_ = map_ = map2_ = share_memory_ = _refuse
+    __dlpack__ = data_ptr = apply_ = map_ = map2_ = share_memory_ = _refuse
 
     def __format__(self, format_spec: str) -> str:
         return format(self._read(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
@@ -226,13 +227,3 @@ class DequantizedView(Wrapper):
     ) -> DequantizedView:
         dtype, offset = context
         return DequantizedView._wrap(inner["_source"], dtype, Layout(shape, strides, offset))
-
-
-class _Dequantize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Wrapper) -> Tensor:
-        return tensor._read()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return grad

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS
 from .buffers import as_bytes, compact_copy, from_bytes, map_buffers
 from .classes import QuantizedTensor
 from .layout import Layout
@@ -18,26 +17,26 @@ from .views import block_shape
 _LAYOUTS = (None, torch.preserve_format, torch.contiguous_format)
 
 
-def _copy(q: QuantizedTensor, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> QuantizedTensor:
+def _copy(q: QuantizedTensor, function: Callable[[Tensor], Tensor]) -> QuantizedTensor:
     buffers = map_buffers(lambda buffer: function(as_bytes(buffer)), q._buffers())
-    return QuantizedTensor._wrap(from_bytes(buffers, q.format), q.format, dtype, Layout(q.shape))
+    return QuantizedTensor._wrap(from_bytes(buffers, q.format), q.format, q.dtype, Layout(q.shape))
 
 
 def clone(q: QuantizedTensor, *, memory_format: torch.memory_format | None = None) -> Tensor | None:
-    return _copy(q, compact_copy, q.dtype) if memory_format in _LAYOUTS else None
+    return _copy(q, compact_copy) if memory_format in _LAYOUTS else None
 
 
 def to(
     q: QuantizedTensor, *, dtype: torch.dtype | None = None, memory_format: Any = None, **options: Any
 ) -> Tensor | None:
-    dtype = dtype or q.dtype
-    if dtype not in FLOATS or memory_format not in _LAYOUTS:
+    # Whoever calls `float()` wants that precision, as for a master weight, so a new dtype gives plain values.
+    if dtype not in (None, q.dtype) or memory_format not in _LAYOUTS:
         return None
-    return _copy(q, lambda b: torch.ops.aten._to_copy(b, memory_format=torch.contiguous_format, **options), dtype)
+    return _copy(q, lambda b: torch.ops.aten._to_copy(b, memory_format=torch.contiguous_format, **options))
 
 
 def pin(q: QuantizedTensor, *device: Any) -> Tensor:
-    return _copy(q, lambda buffer: torch.ops.aten._pin_memory(buffer.contiguous(), *device), q.dtype)
+    return _copy(q, lambda buffer: torch.ops.aten._pin_memory(buffer.contiguous(), *device))
 
 
 def _assemble(q: QuantizedTensor, codes: Tensor, scales: Tensor, cols: int) -> QuantizedTensor:

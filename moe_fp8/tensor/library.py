@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .. import codec
 from ..formats import Format
@@ -61,7 +62,14 @@ LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
 LIBRARY.impl("decode", _decode_shape, "Meta")
 
 
+def _is_untraced(tensor: Tensor) -> bool:
+    """Whether the codec can be called directly, which saves the dispatcher's time."""
+    return type(tensor) in (Tensor, Parameter) and not (tensor.is_meta or torch._C._len_torch_dispatch_stack())
+
+
 def encode(values: Tensor, format: Format) -> Encoded:
+    if _is_untraced(values):
+        return codec.encode(values, format)
     with torch._C._AutoDispatchBelowADInplaceOrView():
         codes, scales, *rest = torch.ops.moe_fp8.encode.default(values, *fields_of(format))
     return codes, scales, rest[0] if rest else None
@@ -70,4 +78,6 @@ def encode(values: Tensor, format: Format) -> Encoded:
 def decode(buffers: Encoded, format: Format, cols: int, dtype: torch.dtype) -> Tensor:
     # Otherwise the result may count as a view, which autograd would not let the caller change in place.
     with torch._C._AutoDispatchBelowADInplaceOrView():
+        if _is_untraced(buffers[0]):
+            return codec.decode(*buffers, format, cols, dtype)
         return torch.ops.moe_fp8.decode.default(*buffers, cols, dtype, *fields_of(format))

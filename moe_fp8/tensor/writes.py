@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..kernels.twin_formats import Encoded
 from . import library
+from .buffers import as_bytes, overlap
 from .classes import DequantizedView, QuantizedTensor, Wrapper
 
 
@@ -26,7 +27,7 @@ def _owner(target: Any) -> QuantizedTensor:
 def _store(owner: QuantizedTensor, buffers: Encoded, non_blocking: bool = False) -> None:
     for old, new in zip(owner._buffers(), buffers, strict=True):
         if old is not None and new is not None:
-            old.copy_(new, non_blocking)
+            as_bytes(old).copy_(as_bytes(new), non_blocking)
 
 
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
@@ -50,14 +51,24 @@ def _wrappers_in(tree: Any) -> dict[int, Wrapper]:
     return {id(leaf): leaf for leaf in tree_leaves(tree) if isinstance(leaf, Wrapper)}
 
 
-def run_dequantized(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    targets = _wrappers_in([args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)])
-    # Collectives write later, and do not declare it. Their output is their first argument.
-    if func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_") and _wrappers_in(args[0]):
+def _targets_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Wrapper]:
+    """The arguments that `func` writes to, provided that a write to their values can be carried back."""
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)]
+    # Collectives write after they have returned, to their first argument, and most do not declare it.
+    if "c10d" in func.namespace and func.overloadpacket.__name__.endswith("_"):
+        written.append(args[0])
+    targets = _wrappers_in(written) if written else {}
+    if targets and "c10d" in func.namespace:
         raise RuntimeError(f"{func} cannot write to a quantized tensor. Use its codes and scales, or a plain tensor.")
-    if targets and torch.Tag.inplace_view in func.tags:
-        raise RuntimeError(f"{func} cannot change a quantized tensor's shape or memory. Use the out-of-place form.")
+    if (targets and torch.Tag.inplace_view in func.tags) or func.overloadpacket is torch.ops.aten.set_:
+        raise RuntimeError(f"{func} cannot reshape or share a quantized tensor's memory. Use an out-of-place form.")
+    if len(targets) > 1 and overlap([_owner(t)._buffers()[0] for t in targets.values() if t.numel() > 0]):
+        raise RuntimeError(f"{func} cannot write to quantized tensors that overlap. Write to one at a time.")
+    return targets
 
+
+def run_dequantized(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    targets = _targets_of(func, args, kwargs)
     plain, pending = {}, []
     for key, tensor in _wrappers_in((args, kwargs)).items():
         if key in targets and tensor.numel() > 0:

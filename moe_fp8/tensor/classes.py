@@ -15,6 +15,7 @@ from ..formats import Format, get_format
 from ..kernels.twin_formats import Encoded
 from . import library
 from .buffers import NAMES, check_buffers, check_dtype, compact_copy, is_away, map_buffers, names_in
+from .compiling import mark_input, mark_plain
 from .gradient import straight_through
 from .layout import Layout, extent
 
@@ -68,6 +69,7 @@ class Wrapper(Tensor):
 
     __dlpack__ = data_ptr = apply_ = map_ = map2_ = share_memory_ = _refuse
 
+    @eager
     def __format__(self, format_spec: str) -> str:
         return format(self._read(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
 
@@ -85,10 +87,7 @@ class Wrapper(Tensor):
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """Tell the compiler that this tensor's gradient is plain. It would assume one of the same class."""
-        gradient = self.new_empty(self.shape)
-        # The compiler goes on to ask for the inner tensors, whatever the type.
-        gradient.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
-        return gradient
+        return mark_plain(self.new_empty(self.shape))
 
 
 class QuantizedTensor(Wrapper):
@@ -171,7 +170,7 @@ class QuantizedTensor(Wrapper):
         fields, dtype, offset, shares_scale = context
         buffers = inner["codes"], inner["scales"], inner.get("tensor_scale")
         layout = Layout(shape, strides, offset)
-        return QuantizedTensor._wrap(buffers, library.format_of(*fields), dtype, layout, shares_scale)
+        return mark_input(QuantizedTensor._wrap(buffers, library.format_of(*fields), dtype, layout, shares_scale))
 
 
 class DequantizedView(Wrapper):
@@ -226,4 +225,4 @@ class DequantizedView(Wrapper):
         inner: dict[str, QuantizedTensor], context: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> DequantizedView:
         dtype, offset = context
-        return DequantizedView._wrap(inner["_source"], dtype, Layout(shape, strides, offset))
+        return mark_input(DequantizedView._wrap(inner["_source"], dtype, Layout(shape, strides, offset)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from . import copies, views, writes
+from . import compiling, copies, strided, views, writes
 from .classes import DequantizedView, QuantizedTensor
 from .layout import stand_in
 
@@ -42,20 +42,10 @@ def _view(func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         like = func(stand_in(tensor), *args, **kwargs)
         source = tensor._source if isinstance(tensor, DequantizedView) else tensor
         if func is aten.as_strided.default:
-            views.check_as_strided(source, like)
+            return strided.as_strided(source, like)
         if source is tensor and func in VIEWS:
             return VIEWS[func](tensor, like, *args, **kwargs)
         return tree_map_only(Tensor, lambda piece: views.dequantized(source, piece), like)
-
-
-def _mark_aliases(pieces: list[Tensor], tensor: Tensor) -> None:
-    """Share the empty storage, by which the compiler sees that its inputs alias.
-
-    Inside a graph it follows the buffers themselves, and would refuse outputs that carry this mark.
-    """
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None:
-        for piece in pieces:
-            torch._functionalize_unsafe_set(piece, tensor)  # type: ignore[attr-defined]
 
 
 def _unsafe_view(q: QuantizedTensor, shape: list[int]) -> Tensor | None:
@@ -102,7 +92,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func.decompose(*args, **kwargs)
     if func.is_view or func in VIEWS:
         result = _view(func, *args, **kwargs)
-        _mark_aliases(result if isinstance(result, list) else [result], args[0])
+        compiling.mark_views(result if isinstance(result, list) else [result], args[0])
         return result
     if func is aten.record_stream.default:
         return _record_stream(*args)
@@ -111,4 +101,6 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(stand_in(tensor), *rest, **kwargs | {"device": kwargs.get("device") or tensor.device})
     rule = METHODS.get(func) if args and isinstance(args[0], QuantizedTensor) else JOINS.get(func)
     result = None if rule is None else rule(*args, **kwargs)
-    return writes.run_dequantized(func, args, kwargs) if result is None else result
+    if result is None:
+        result = writes.run_dequantized(func, args, kwargs)
+    return compiling.mark_plain(result) if func is aten.clone.default else result

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .. import codec
+from ..eager import eager
 from ..formats import Format
 from ..kernels.twin_formats import Encoded
 
@@ -51,7 +52,7 @@ def _decode_shape(
     return codes.new_empty((*codes.shape[:-1], cols), dtype=dtype)
 
 
-# `torch.library.custom_op` would import the compiler at the first call, and costs more per call.
+# `torch.library.custom_op` costs more per call.
 LIBRARY.define(f"encode(Tensor values, {FIELDS}) -> Tensor[]")
 LIBRARY.impl("encode", _encode, "CompositeExplicitAutograd")
 LIBRARY.impl("encode", _encode_shapes, "Meta")
@@ -67,6 +68,7 @@ def _is_untraced(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, Parameter) and not (tensor.is_meta or torch._C._len_torch_dispatch_stack())
 
 
+@eager
 def encode(values: Tensor, format: Format) -> Encoded:
     if _is_untraced(values):
         return codec.encode(values, format)
@@ -75,6 +77,7 @@ def encode(values: Tensor, format: Format) -> Encoded:
     return codes, scales, rest[0] if rest else None
 
 
+@eager
 def decode(buffers: Encoded, format: Format, cols: int, dtype: torch.dtype) -> Tensor:
     # Otherwise the result may count as a view, which autograd would not let the caller change in place.
     with torch._C._AutoDispatchBelowADInplaceOrView():

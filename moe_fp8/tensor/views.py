@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formats import Format
 from .classes import DequantizedView, QuantizedTensor, Wrapper
-from .layout import extent, layout_of, stand_in
+from .layout import layout_of, stand_in
 
 
 def block_shape(format: Format, ndim: int) -> tuple[int | None, ...]:
@@ -124,11 +124,3 @@ def transpose(q: QuantizedTensor, like: Tensor, first: int = 0, second: int = -1
     order = list(range(q.ndim))
     order[first], order[second] = order[second], order[first]
     return permute(q, like, order)
-
-
-def check_as_strided(q: QuantizedTensor, like: Tensor) -> None:
-    """Refuse strides that may reach values which `q` does not hold."""
-    start = like.storage_offset() - q.storage_offset()
-    inside = extent(q) == q.numel() and start >= 0 and start + extent(like) <= q.numel()
-    if not (inside or like.numel() == 0 or layout_of(like) == layout_of(q)):
-        raise RuntimeError("as_strided may reach outside this part of a quantized tensor. Use it on the whole.")

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..kernels.twin_formats import Encoded
 from . import library
-from .buffers import as_bytes, overlap
+from .buffers import overlap
 from .classes import DequantizedView, QuantizedTensor, Wrapper
 
 
@@ -27,7 +27,7 @@ def _owner(target: Any) -> QuantizedTensor:
 def _store(owner: QuantizedTensor, buffers: Encoded, non_blocking: bool = False) -> None:
     for old, new in zip(owner._buffers(), buffers, strict=True):
         if old is not None and new is not None:
-            as_bytes(old).copy_(as_bytes(new), non_blocking)
+            old.copy_(new, non_blocking)
 
 
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:

@@ -28,7 +28,9 @@ def random_values(*shape, device="cpu", dtype=torch.bfloat16):
 
 
 def assert_same(actual, expected):
-    actual, expected = (t if type(t) in (torch.Tensor, torch.nn.Parameter) else t.dequantize() for t in (actual, expected))
+    actual, expected = (
+        t if type(t) in (torch.Tensor, torch.nn.Parameter) else t.dequantize() for t in (actual, expected)
+    )
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert torch.equal(actual, expected)
 

@@ -160,6 +160,19 @@ def reshape(case):
 
 
 @operation
+def as_strided(case):
+    start, stop = case.span()
+    stay = case.is_boundary(start) and case.is_boundary(stop)
+
+    def function(t):
+        cut = t[case.at(slice(start, stop))]
+        views = cut, t[case.at(start)], t[case.at(slice(start, None, 2))], cut.transpose(case.dim, 0), t.flatten()[1:]
+        return [t.as_strided(view.shape, view.stride(), view.storage_offset()) for view in views]
+
+    return function, [stay or None, case.can_pick, case.can_pick, None, None]
+
+
+@operation
 def copy_of_a_cut(case):
     start, stop = case.span()
     copies = (

@@ -193,6 +193,7 @@ def test_a_module_holds_it_as_a_parameter(native_device, format):
     y.sum().backward()
     assert_same(y, nn.functional.linear(x, q.dequantize().to(native_device)))
     assert_same(layer.weight.grad, x.expand(8, 200))
+    layer.zero_grad()
     assert_same(layer.float().weight.data.cpu(), q.dequantize().float())
 
 
@@ -214,7 +215,6 @@ def test_python_values():
         q.data_ptr()
 
 
-def test_quantizing_does_not_load_the_compiler():
-    program = "import sys, torch, moe_fp8; moe_fp8.quantize(torch.ones(3)).dequantize(); print(*sys.modules)"
-    modules = succeeds("-c", program, gpu=False).stdout.split()
+def test_importing_does_not_load_the_compiler():
+    modules = succeeds("-c", "import sys, moe_fp8; print(*sys.modules)", gpu=False).stdout.split()
     assert "moe_fp8.tensor" in modules and "torch._dynamo" not in modules

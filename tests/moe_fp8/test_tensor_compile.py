@@ -63,6 +63,19 @@ def test_writes_in_a_graph_and_through_its_results_land(native_device):
     assert_same_bits(q, expected)
 
 
+def test_views_of_a_parameter_come_back_as_views(native_device):
+    def function(q):
+        return q[1], q[:, 128:], q.view(-1, 128)[2:4], q[2:].t()
+
+    q = nn.Parameter(quantize(random_values(4, 256, device=native_device)))
+    for actual, expected in zip(compiled(function)(q), function(q), strict=True):
+        assert type(actual) is type(expected)
+        with torch.no_grad():
+            actual.fill_(torch.randint(1, 9, ()).exp2())
+        assert_same(actual, expected)
+        assert expected.unique().numel() == 1
+
+
 def test_dynamic_shapes_compile_once(native_device):
     function = compiled(lambda q: quantize(torch.cat([q, q]) * 2, "mxfp8"), dynamic=True)
     for rows, stance in ((5, "default"), (9, "fail_on_recompile")):
@@ -82,9 +95,13 @@ def test_another_format_is_another_graph(native_device):
 
 
 def test_graph_breaks_keep_the_tracer_out_of_the_codec(native_device):
+    @torch.compiler.disable(recursive=False)
+    def untraced(x):
+        return quantize(x).dequantize().tolist()
+
     def function(x):
         q = quantize(x)
-        return q.tolist(), repr(q[:, 1:3]), f"{q[0, 0]:.3f}"
+        return untraced(x), q.tolist(), repr(q[:, 1:3]), f"{q[0, 0]:.3f}"
 
     x = random_values(2, 8, device=native_device)
     assert compiled(function, fullgraph=False)(x) == function(x)

@@ -1,0 +1,40 @@
+"""What `torch.compile` has to be told about tensors that have no memory of their own."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
+
+_input_storages: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def _is_in_graph() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def mark_input(tensor: AnyTensor) -> AnyTensor:
+    if _is_in_graph():
+        _input_storages.add(tensor.untyped_storage())
+    return tensor
+
+
+def mark_views(views: Sequence[Tensor], source: Tensor) -> None:
+    """Share the source's empty storage, by which the compiler sees that tensors alias.
+
+    It would refuse outputs so marked whose source the graph has made. They alias all the same, by their buffers.
+    """
+    if not _is_in_graph() or source.untyped_storage() in _input_storages:
+        for view in views:
+            torch._functionalize_unsafe_set(view, source)  # type: ignore[attr-defined]
+
+
+def mark_plain(tensor: Tensor) -> Tensor:
+    """To guess an output's gradient, the compiler copies the output, and asks even a plain copy for inner tensors."""
+    if isinstance(tensor, FakeTensor):
+        tensor.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+    return tensor

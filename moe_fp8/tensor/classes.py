@@ -15,7 +15,7 @@ from ..formats import Format, get_format
 from ..kernels.twin_formats import Encoded
 from . import library
 from .buffers import NAMES, check_buffers, check_dtype, compact_copy, is_away, map_buffers, names_in
-from .compiling import mark_input, mark_plain
+from .compiling import mark_plain, unflatten
 from .gradient import straight_through
 from .layout import Layout, extent
 
@@ -166,11 +166,13 @@ class QuantizedTensor(Wrapper):
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Sequence[int]
-    ) -> QuantizedTensor:
+    ) -> Tensor:
         fields, dtype, offset, shares_scale = context
         buffers = inner["codes"], inner["scales"], inner.get("tensor_scale")
-        layout = Layout(shape, strides, offset)
-        return mark_input(QuantizedTensor._wrap(buffers, library.format_of(*fields), dtype, layout, shares_scale))
+        format, layout = library.format_of(*fields), Layout(shape, strides, offset)
+        return unflatten(
+            lambda: QuantizedTensor._wrap(buffers, format, dtype, layout, shares_scale), buffers[0], offset
+        )
 
 
 class DequantizedView(Wrapper):
@@ -223,6 +225,7 @@ class DequantizedView(Wrapper):
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, QuantizedTensor], context: Any, shape: Sequence[int], strides: Sequence[int]
-    ) -> DequantizedView:
-        dtype, offset = context
-        return mark_input(DequantizedView._wrap(inner["_source"], dtype, Layout(shape, strides, offset)))
+    ) -> Tensor:
+        (dtype, offset), source = context, inner["_source"]
+        layout = Layout(shape, strides, offset)
+        return unflatten(lambda: DequantizedView._wrap(source, dtype, layout), source.codes, offset)

@@ -1,14 +1,11 @@
 """What `torch.compile` has to be told about tensors that have no memory of their own."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-
-AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 _input_storages: WeakSet[torch.UntypedStorage] = WeakSet()
 
@@ -17,7 +14,14 @@ def _is_in_graph() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
-def mark_input(tensor: AnyTensor) -> AnyTensor:
+def unflatten(build: Callable[[], Tensor], codes: Tensor, offset: int) -> Tensor:
+    """Build an input for the tracer, or an output of a compiled graph."""
+    if offset and type(codes) is Tensor:
+        # The compiler makes a view of an input anew from its layout. Versions differ on where the offset counts from,
+        # except for a tensor that autograd knows as a view.
+        with torch.inference_mode(False):
+            return torch.ops.aten.alias(build())
+    tensor = build()
     if _is_in_graph():
         _input_storages.add(tensor.untyped_storage())
     return tensor

@@ -94,6 +94,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = _view(func, *args, **kwargs)
         compiling.mark_views(result if isinstance(result, list) else [result], args[0])
         return result
+    if func is aten._has_same_storage_numel.default:
+        return args[0].numel() == args[1].numel()  # As for the dequantized values, without reading them.
     if func is aten.record_stream.default:
         return _record_stream(*args)
     if func.overloadpacket in FACTORIES and "out" not in kwargs:

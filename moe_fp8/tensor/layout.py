@@ -10,7 +10,7 @@ from torch import Tensor
 class Layout(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int] | None = None  # Contiguous if None.
-    offset: int | None = None
+    offset: int | torch.SymInt | None = None
 
 
 def layout_of(tensor: Tensor) -> Layout:

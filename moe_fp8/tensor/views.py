@@ -112,7 +112,7 @@ def reshape(q: QuantizedTensor, like: Tensor, *_: Any) -> Wrapper:
     return _quantized(q, like, codes, scales.view(format.scale_shape(shape)))
 
 
-def permute(q: QuantizedTensor, like: Tensor, order: Sequence[int]) -> Wrapper:
+def permute(q: QuantizedTensor, like: Tensor, order: list[int]) -> Wrapper:
     blocks = block_shape(q.format, q.ndim)
     if tuple(blocks[dim] for dim in order) != blocks:
         return dequantized(q, like)

@@ -76,6 +76,18 @@ def test_views_of_a_parameter_come_back_as_views(native_device):
         assert expected.unique().numel() == 1
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_views_of_an_input_that_is_a_view_start_in_the_right_place(native_device, mode):
+    def function(q):
+        return q[1], q[:2, 3:9]
+
+    with mode():
+        piece = quantize(random_values(8, 256, device=native_device))[2:]
+        for actual, expected in zip(compiled(function)(piece), function(piece), strict=True):
+            assert type(actual) is type(expected)
+            assert_same(actual, expected)
+
+
 def test_dynamic_shapes_compile_once(native_device):
     function = compiled(lambda q: quantize(torch.cat([q, q]) * 2, "mxfp8"), dynamic=True)
     for rows, stance in ((5, "default"), (9, "fail_on_recompile")):

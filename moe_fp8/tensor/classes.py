@@ -15,7 +15,7 @@ from ..formats import Format, get_format
 from ..kernels.twin_formats import Encoded
 from . import library
 from .buffers import NAMES, check_buffers, check_dtype, compact_copy, is_away, map_buffers, names_in
-from .compiling import mark_plain, unflatten
+from .compiling import fingerprint, is_traced, mark_plain, unflatten
 from .gradient import straight_through
 from .layout import Layout, extent
 
@@ -84,6 +84,15 @@ class Wrapper(Tensor):
         result.grad = copy.deepcopy(self.grad, memo)
         vars(result).update(copy.deepcopy(self._attributes(), memo))
         return result
+
+    def _reduce(self, protocol: Any) -> Any:
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Older compilers have no hook for the key of a cached graph, and pickle their stand-ins for its inputs.
+        return (str, (fingerprint(self),)) if is_traced(self) else self._reduce(protocol)
+
+    _stable_hash_for_caching = fingerprint
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """Tell the compiler that this tensor's gradient is plain. It would assume one of the same class."""
@@ -154,7 +163,7 @@ class QuantizedTensor(Wrapper):
         grad = ", requires_grad=True" if self.requires_grad else ""
         return f"QuantizedTensor({self.format.name}, {list(self.shape)}, {self.dtype}, {self.device}{grad})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def _reduce(self, protocol: Any) -> Any:
         from .saving import reduce  # It builds this class.
 
         return reduce(self)
@@ -210,11 +219,11 @@ class DequantizedView(Wrapper):
         return self._open()[1].clone(memory_format=torch.contiguous_format)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if self._source._absent() or type(self._source.codes) is not Tensor:  # Offloaded, or being traced.
+        if self._source._absent() or is_traced(self):
             return f"DequantizedView({list(self.shape)} of {self._source!r})"
         return f"DequantizedView({self._read()!r})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def _reduce(self, protocol: Any) -> Any:
         values = self._read().requires_grad_(self.requires_grad)
         vars(values).update(self._attributes())
         return values.__reduce_ex__(protocol)

@@ -1,17 +1,28 @@
 """What `torch.compile` has to be told about tensors that have no memory of their own."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .layout import layout_of
 
 _input_storages: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def _is_in_graph() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether this is a tracer's stand-in, which has no values."""
+    if is_traceable_wrapper_subclass(tensor):
+        return is_traced(getattr(tensor, tensor.__tensor_flatten__()[0][0], None))
+    return is_fake(tensor)
 
 
 def unflatten(build: Callable[[], Tensor], codes: Tensor, offset: int) -> Tensor:
@@ -25,6 +36,15 @@ def unflatten(build: Callable[[], Tensor], codes: Tensor, offset: int) -> Tensor
     if _is_in_graph():
         _input_storages.add(tensor.untyped_storage())
     return tensor
+
+
+def fingerprint(tensor: Any) -> str:
+    """All that a cached graph depends on. The compiler's own key for a subclass leaves out the strides."""
+    layout = f"{type(tensor).__name__} {layout_of(tensor)} {tensor.dtype} {tensor.device} {tensor.requires_grad}"
+    if not is_traceable_wrapper_subclass(tensor):
+        return layout
+    names, context = tensor.__tensor_flatten__()
+    return f"{layout} {context} {[fingerprint(getattr(tensor, name)) for name in names]}"
 
 
 def mark_views(views: Sequence[Tensor], source: Tensor) -> None:

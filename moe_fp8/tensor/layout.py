@@ -24,6 +24,16 @@ def extent(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def may_repeat(tensor: Tensor) -> bool:
+    """Whether two elements may be in one place, as after `expand`."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 def stand_in(tensor: Tensor) -> Tensor:
     """A plain tensor with this layout and no memory, on which PyTorch checks and works out a view."""
     storage = torch.empty(tensor.storage_offset() + extent(tensor), dtype=tensor.dtype, device="meta")

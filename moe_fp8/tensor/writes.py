@@ -11,12 +11,16 @@ from ..kernels.twin_formats import Encoded
 from . import library
 from .buffers import overlap
 from .classes import DequantizedView, QuantizedTensor, Wrapper
+from .layout import may_repeat
 
 
 def _owner(target: Any) -> QuantizedTensor:
     """The tensor whose buffers a write to `target` replaces. No element outside `target` may depend on them."""
     owner = target._source if isinstance(target, DequantizedView) else target
-    if owner._shares_scale or target.numel() * target.itemsize != owner.numel() * owner.itemsize:
+    covers = target is owner or (
+        target.numel() * target.itemsize == owner.numel() * owner.itemsize and not may_repeat(target)
+    )
+    if owner._shares_scale or not covers:
         raise RuntimeError(
             f"Cannot write to this {list(target.shape)} view of a {owner.format.name} tensor: new scales could change "
             "elements outside it. Write to the whole tensor, or clone() the view to change a copy."

@@ -106,6 +106,14 @@ def test_another_format_is_another_graph(native_device):
         assert_same(function(q), q.dequantize()[:, 32:])
 
 
+def test_the_key_of_a_cached_graph_tells_layouts_and_formats_apart():
+    values = random_values(4, 4, 4)
+    q = quantize(values)
+    tensors = q, q.transpose(0, 1), q.transpose(0, 2), q.transpose(1, 2), quantize(values, "per_row")
+    assert len({tensor._stable_hash_for_caching() for tensor in tensors}) == len(tensors)
+    assert q._stable_hash_for_caching() == quantize(values + 1)._stable_hash_for_caching()
+
+
 def test_graph_breaks_keep_the_tracer_out_of_the_codec(native_device):
     @torch.compiler.disable(recursive=False)
     def untraced(x):

@@ -61,6 +61,13 @@ def test_a_file_of_version_1_loads(native_device):
         assert_same_bits(q, quantize(values.to(native_device), name))
 
 
+def test_saving_needs_the_buffers():
+    q = quantize(random_values(2, 256))
+    q.codes = None
+    with pytest.raises(RuntimeError, match="needs its codes back"):
+        saved_and_loaded(q)
+
+
 def test_a_later_version_or_a_damaged_state_is_refused():
     rebuild, (version, state) = quantize(random_values(2, 256)).__reduce_ex__(2)
     with pytest.raises(ValueError, match=f"saved in version {version + 1}"):

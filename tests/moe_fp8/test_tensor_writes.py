@@ -80,6 +80,7 @@ def test_copies_share_nothing(native_device, format):
         (lambda q: torch.cat([q + 1, q + 2], out=q), "cannot resize"),
         (lambda q: torch._foreach_add_([q, q[1]], 1), "overlap"),
         (lambda q: torch._foreach_add_([q[0], q[1, 3:]], 1), "Cannot write"),
+        (lambda q: q[0, :64].expand(2, 64).zero_(), "Cannot write"),
         (lambda q: q.__setitem__((0, 0), 1), "Cannot write"),
         (lambda q: q[1].as_strided((256,), (1,), 0).zero_(), "may reach outside"),
         (lambda q: q.apply_(abs), "Dequantize it first"),

@@ -31,7 +31,7 @@ class Targets(NamedTuple):
     known_amax: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Launchers reuse them, and hashing by identity is quick.
 class Formats:
     """The constants of `Copies`. Kernels call them `F`."""
 

@@ -1,26 +1,24 @@
 """Launch the Hopper GEMM: the constants it is compiled for, and its TMA descriptors."""
 
 import functools
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from triton.compiler import CompiledKernel
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from .dispatch import run
 from .format import TILE, Format
 from .gemm_hopper_kernel import gemm
 from .groups import Schedule, count_blocks
 from .layout import Operand, Weights
-from .members import Members, PerExpert, address
+from .members import PerExpert, address
 
 _CODES = gl.NVMMASharedLayout(128, 8, rank=2)
 _SCALES = gl.NVMMASharedLayout(0, 32, rank=1)
 _OUTPUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=3) for size in (2, 4)}
 _HALF_TILE = TILE // 2
-_compiled: dict[Hashable, CompiledKernel] = {}
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,11 @@ class Shape:
         return self.n if self.weight_gradient else self.n_blocks * TILE
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take longer than the launch, and the driver makes them again."""
+
+
 @dataclass
 class _Address:
     """All that a descriptor needs of a tensor."""
@@ -100,12 +103,12 @@ def _row_window(out: Tensor, parts: int) -> TensorDescriptor:
     (rows, cols), size = out.shape, out.element_size()
     base = _Address(out.data_ptr() - _HALF_TILE * cols * size, out.dtype)
     shape, strides = [(rows + 1) * parts, _HALF_TILE, cols // parts], [cols // parts, cols, 1]
-    return TensorDescriptor(base, shape, strides, [1, _HALF_TILE, TILE], _OUTPUTS[size])
+    return _Descriptor(base, shape, strides, [1, _HALF_TILE, TILE], _OUTPUTS[size])
 
 
 def _matrix(codes: Tensor, box_rows: int) -> TensorDescriptor:
     cols = codes.shape[-1]
-    return TensorDescriptor(codes, [codes.numel() // cols, cols], [cols, 1], [box_rows, TILE], _CODES)
+    return _Descriptor(codes, [codes.numel() // cols, cols], [cols, 1], [box_rows, TILE], _CODES)
 
 
 @functools.cache
@@ -113,30 +116,12 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _specialization(argument: object) -> Hashable:
-    """At least all that Triton tells apart when it picks a compiled kernel."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16
-    if isinstance(argument, TensorDescriptor):
-        return argument.base.dtype
-    if isinstance(argument, Members):
-        first, stride, table, alignment = argument
-        return _specialization(first), stride % 16, abs(stride) < 2**31, _specialization(table), alignment.value
-    return argument
-
-
 def _launch(a: Operand, b: Operand | Weights, epilogue: tuple[object, ...], schedule: Schedule, shape: Shape) -> None:
     assert a.scales is not None
-    a_scales = TensorDescriptor(a.scales, [a.scales.numel()], [1], [TILE], _SCALES) if shape.block_scaled else a.scales
-    device, varying = a.codes.device, (a_scales, b.scales, *epilogue, *schedule)
-    codes = _matrix(a.codes, TILE), _matrix(b.codes, 2 * TILE)
-    arguments = *codes, *varying, schedule.experts, schedule.capacity, shape
-    # Triton's own look-up prints every descriptor's layout, which takes longer than the rest of the launch.
-    key, grid = (device, shape, *map(_specialization, varying)), (_multiprocessors(device), 1, 1)
-    if compiled := _compiled.get(key):
-        compiled[grid](*arguments)
-    else:
-        _compiled[key] = gemm[grid](*arguments, num_warps=4, maxnreg=168)
+    a_scales = _Descriptor(a.scales, [a.scales.numel()], [1], [TILE], _SCALES) if shape.block_scaled else a.scales
+    operands, device = (_matrix(a.codes, TILE), _matrix(b.codes, 2 * TILE), a_scales, b.scales), a.codes.device
+    arguments = *operands, *epilogue, *schedule, schedule.experts, schedule.capacity, shape
+    run(gemm, device, (_multiprocessors(device), 1), arguments, num_warps=4, maxnreg=168)
 
 
 def product(

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dispatch import run
 from .groups import Schedule, count_blocks
 from .layout import Operand, Weights, addressable
 from .members import PerExpert, address, member
@@ -132,8 +133,8 @@ def product(
     (rows, k), (_, _, format, n, n_parts, k_parts) = a.codes.shape, weights
     out = a.codes.new_empty((rows, n), dtype=dtype)
     constants = a.format, format, n // n_parts, k // k_parts, n_parts, k_parts
-    grid = (schedule.capacity * count_blocks(n, n_parts),)
-    _product[grid](*_buffers(a), *_buffers(weights), bias, probs, out, schedule.tiles, *constants, **_LAUNCH)
+    arguments = *_buffers(a), *_buffers(weights), bias, probs, out, schedule.tiles, *constants
+    run(_product, out.device, (schedule.capacity * count_blocks(n, n_parts), 1), arguments, **_LAUNCH)
     return out
 
 
@@ -181,5 +182,6 @@ def _weight_gradient(
 def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
     """Write or add `gradᵀ x x` for each expert. Both are column-wise."""
     m, n = grad.codes.shape[1], x.codes.shape[1]
-    grid, constants = (schedule.experts * count_blocks(m) * count_blocks(n),), (grad.format, x.format, m, n, add)
-    _weight_gradient[grid](*_buffers(grad), *_buffers(x), address(out), schedule.starts, *constants, **_LAUNCH)
+    arguments = *_buffers(grad), *_buffers(x), address(out), schedule.starts, grad.format, x.format, m, n, add
+    grid = schedule.experts * count_blocks(m) * count_blocks(n), 1
+    run(_weight_gradient, x.codes.device, grid, arguments, **_LAUNCH)

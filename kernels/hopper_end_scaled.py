@@ -90,16 +90,14 @@ def consume(
             if first > 0:
                 sums, heads = _promote(sums, heads)
             if S.mode == 0:
-                finished = stage
                 for step in range(gl.minimum(work.steps - first, S.interval)):
                     mbarrier.wait(ring.full.index(stage), phase)
                     a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).permute((1, 0))
                     sums = hopper.warpgroup_mma_wait(1, (hopper.warpgroup_mma(a, b, sums, is_async=True),))
-                    mbarrier.arrive(ring.empty.index(finished), pred=step > 0)
-                    finished = stage
+                    mbarrier.arrive(ring.empty.index((stage + (S.stages - 1)) % S.stages), pred=step > 0)
                     stage, phase = advance(stage, phase, S)
                 sums = hopper.warpgroup_mma_wait(0, (sums,))
-                mbarrier.arrive(ring.empty.index(finished))
+                mbarrier.arrive(ring.empty.index((stage + (S.stages - 1)) % S.stages))
             else:
                 for step in range(gl.minimum(work.steps - first, S.interval)):
                     mbarrier.wait(ring.full.index(stage), phase)

@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 
 from .copies import Formats, Targets
+from .dispatch import run
 from .format import TILE
 from .groups import Groups, Ragged, Schedule, ragged_table
 from .layout import Copies, Operand, addressable
@@ -28,6 +29,7 @@ class Tuning(NamedTuple):
     registers: int | None = None
     jobs: int = 1  # Programs a tile.
     measured_rows: int = 32  # The height of the measuring pass's tiles.
+    measuring_warps: int = 4
 
 
 class _Launch(NamedTuple):
@@ -75,7 +77,7 @@ def _launches(
     alignment = TILE if divisor % TILE == 0 else math.gcd(divisor, 16)
     tiling = functools.partial(Tiling, groups, alignment, 2 * TILE * widest >= 2**31)
     rows, cols = (4, 1024) if flat else (tuning.measured_rows, TILE)
-    measuring = _Launch(tiling(rows, cols, measuring=True), 1, {"num_warps": 4})
+    measuring = _Launch(tiling(rows, cols, measuring=True), 1, {"num_warps": tuning.measuring_warps})
     if whole_rows or flat:
         cols = max(TILE, triton.next_power_of_2(widest)) if whole_rows else cols
         warps = min(max(cols // 1024, 4), 16)
@@ -129,4 +131,4 @@ def launch(
         else:
             programs = groups.experts * -(-size // tiling.rows) * blocks
         if programs:
-            kernel[(programs * jobs,)](*arguments, plan, rows, size, width, tiling, **options)
+            run(kernel, source.device, (programs * jobs, 1), (*arguments, plan, rows, size, width, tiling), **options)

@@ -13,7 +13,7 @@ SLAB_ROWS_BEFORE, TILES_BEFORE = tl.constexpr(groups.SLAB_ROWS_BEFORE), tl.const
 HEIGHT, WIDTH, MEMBER = tl.constexpr(groups.HEIGHT), tl.constexpr(groups.WIDTH), tl.constexpr(groups.MEMBER)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Launchers reuse them, and hashing by identity is quick.
 class Tiling:
     """How a pass divides its work. Kernels are compiled for one, and call it `T`."""
 

@@ -55,8 +55,11 @@ def times_blocks(values: tl.tensor, factors: tl.tensor, COLUMNWISE: tl.constexpr
 @triton.jit
 def raise_amax(slots: tl.tensor, amax: tl.tensor, mask: tl.tensor = None) -> None:
     """Magnitudes sort as their bits do, with NaN on top. The order of the updates makes no difference."""
-    bits = amax.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    tl.atomic_max(slots.to(tl.pointer_type(tl.int32)), bits, mask, sem="relaxed")
+    slots, bits = slots.to(tl.pointer_type(tl.int32)), amax.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    if mask is None:
+        mask = tl.full(bits.shape, 1, tl.int1)
+    # Atomics on one address queue up for about 5 ns each, and few of them would change it.
+    tl.atomic_max(slots, bits, mask & (bits > tl.load(slots, mask, cache_modifier=".cg")), sem="relaxed")
 
 
 @triton.jit

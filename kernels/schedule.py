@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dispatch import run
 from .groups import Schedule
 from .members import PerExpert, address, member
 
@@ -49,7 +50,7 @@ def _schedule(
 def make_schedule(counts: Tensor, rows: int) -> Schedule:
     experts = counts.shape[0]
     schedule = Schedule.allocate(experts, rows, counts.device)
-    _schedule[(experts + 1,)](counts, *schedule, experts, rows, schedule.capacity, num_warps=1)
+    run(_schedule, counts.device, (experts + 1, 1), (counts, *schedule, experts, rows, schedule.capacity), num_warps=1)
     return schedule
 
 
@@ -63,7 +64,7 @@ def _zero_tail(out: tl.tensor, starts: tl.tensor, experts: tl.tensor, rows: tl.t
 
 def zero_tail(out: Tensor, schedule: Schedule) -> None:
     """Zero the rows that belong to no expert."""
-    _zero_tail[(512,)](out, schedule.starts, schedule.experts, out.shape[0], out.shape[1])
+    run(_zero_tail, out.device, (512, 1), (out, schedule.starts, schedule.experts, *out.shape))
 
 
 @triton.jit
@@ -85,4 +86,5 @@ def _sum_tiles(sums: tl.tensor, starts: tl.tensor, out: tl.tuple, COLS: tl.const
 def sum_tiles(column_sums: Tensor, schedule: Schedule, out: PerExpert, add: bool) -> None:
     """Add up each expert's per-tile column sums. A second launch, where atomics would not be reproducible."""
     cols = column_sums.shape[1]
-    _sum_tiles[(schedule.experts, -(-cols // 32))](column_sums, schedule.starts, address(out), cols, add)
+    arguments = column_sums, schedule.starts, address(out), cols, add
+    run(_sum_tiles, column_sums.device, (schedule.experts, -(-cols // 32)), arguments)

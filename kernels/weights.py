@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .codes import store_rows, store_transposed
+from .dispatch import run
 from .groups import count_blocks
 from .layout import Weights, addressable
 from .members import PerExpert, address, member
@@ -99,6 +100,7 @@ def quantize_weights(weights: PerExpert, parts: int, forward: Weights | None, ba
     for copy in (forward, backward):
         codes, scales = copy[:2] if copy else (None, None)
         outputs += codes, addressable(scales), torch.zeros_like(scales) if wide and scales is not None else None
-    grid = (len(weights) * count_blocks(n, parts) * count_blocks(k),)
+    grid = (len(weights) * count_blocks(n, parts) * count_blocks(k), 1)
     for measuring in (True, False)[not wide :]:
-        _quantize_weights[grid](members, *outputs, either.format, n // parts, k, parts, measuring, num_warps=WARPS)
+        arguments = members, *outputs, either.format, n // parts, k, parts, measuring
+        run(_quantize_weights, either.codes.device, grid, arguments, num_warps=WARPS)

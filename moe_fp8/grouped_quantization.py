@@ -82,8 +82,9 @@ def grouped_quantize(
             groups = Ragged(tuple(group.first_dims.tolist()), tuple(widths))
             last_dims = source.last_dims if parts == source_parts else group.last_dims // source_parts
         copies = Copies.allocate(values, shape, groups, format if rowwise else None, by_column, dbias, parts)
-        _preset_wide_scales(copies.rowwise, False)
-        _preset_wide_scales(copies.columnwise, True)
+        if not group.first_dims.is_cpu or 0 in (*group.first_dims.tolist(), *widths):
+            _preset_wide_scales(copies.rowwise, False)
+            _preset_wide_scales(copies.columnwise, True)
         if preactivation is not None:
             h = preactivation.values.detach().contiguous()
             passes.activate_backward(values, h, None, activation, groups, copies, Copies(), None)

@@ -9,7 +9,17 @@ import triton.language as tl
 from .codes import load_codes, store_rows, store_transposed
 from .format import Format
 from .places import Place, first_slab_row, real_cols, row_major, scale_slots
-from .scales import block_amax, raise_amax, scale_values, scales_for, tensor_scale, tile_amax, times_blocks
+from .scales import (
+    block_amax,
+    load_scales,
+    raise_amax,
+    raise_contended_amax,
+    scale_values,
+    scales_for,
+    tensor_scale,
+    tile_amax,
+    times_blocks,
+)
 
 
 class Targets(NamedTuple):
@@ -88,8 +98,10 @@ def _apply_scales(
             amax = tensor_amax
         elif line_amax is None:
             amax = block_amax(values, FORMAT, COLUMNWISE, RUN)
+        elif not line_amax.dtype.is_ptr():
+            amax = line_amax
         else:
-            amax = tl.load(scale_slots(line_amax, place, part, FORMAT, COLUMNWISE, PARTS, T)[0], inside, other=0.0)
+            amax = load_scales(scale_slots(line_amax, place, part, FORMAT, COLUMNWISE, PARTS, T)[0], inside)
         multiplier, stored = scales_for(amax, tensor_amax, FORMAT)
         values = times_blocks(values, multiplier, COLUMNWISE, RUN)
         tl.store(slots, stored, inside)
@@ -107,10 +119,11 @@ def write_copies(
     F: tl.constexpr,
     T: tl.constexpr,
     row_weights: tl.tensor = None,
+    row_amax: tl.tensor = None,
 ) -> None:
     """Write the `Copies` of an FP32 tile that is zero outside the matrix, or in a measuring pass their amaxes.
 
-    `row_weights` apply to the column sums.
+    `row_weights` apply to the column sums. `row_amax` is for whole rows of which the tile is one part.
     """
     PARTS: tl.constexpr = F.parts
     RUN: tl.constexpr = T.run
@@ -118,7 +131,7 @@ def write_copies(
         _measure_lines(values, targets.row_amax, place, part, False, F, T)
         _measure_lines(values, targets.column_amax, place, part, True, F, T)
         if targets.tensor_amax is not None:
-            raise_amax(targets.tensor_amax + place.expert, tile_amax(values))
+            raise_contended_amax(targets.tensor_amax + place.expert, tile_amax(values))
     else:
         amax = 0.0
         if targets.tensor_amax is not None:
@@ -130,9 +143,9 @@ def write_copies(
             values = tl.fma(values, 0.0, values)  # An infinity becomes NaN, where it would saturate unseen.
 
         if targets.row_codes is not None:
-            scaled = _apply_scales(
-                values, targets.row_scales, targets.row_tensor_scales, targets.row_amax, amax, place, part, False, F, T
-            )
+            scales, tensor_scales = targets.row_scales, targets.row_tensor_scales
+            line_amax = targets.row_amax if row_amax is None else row_amax
+            scaled = _apply_scales(values, scales, tensor_scales, line_amax, amax, place, part, False, F, T)
             ROW_SPAN: tl.constexpr = 2 if targets.row_codes.dtype.element_ty == tl.uint8 else 1
             pointers, inside = row_major(targets.row_codes, place, part, ROW_SPAN, PARTS, T)
             store_rows(pointers, scaled, inside)
@@ -174,7 +187,7 @@ def read_copy(
         values = load_codes(pointers, inside)
     if scales is not None:
         slots, real = scale_slots(scales, place, part, FORMAT, COLUMNWISE, PARTS, T)
-        values = times_blocks(values, scale_values(tl.load(slots, real, other=0.0)), COLUMNWISE, RUN)
+        values = times_blocks(values, scale_values(load_scales(slots, real)), COLUMNWISE, RUN)
     if tensor_scales is not None:
         values *= tl.load(tensor_scales + place.expert)
     return values

@@ -35,7 +35,12 @@ def _constants(function: Callable[..., None]) -> list[bool]:
 def run(kernel: Any, device: torch.device, grid: tuple[int, int], arguments: Sequence[Any], **options: Any) -> None:
     """Launch on `device`, which must be the current one. `arguments` fill all of the kernel's parameters."""
     pairs = zip(arguments, _constants(kernel.fn), strict=True)
-    key = kernel.fn, device, *options.values(), *[value if constant else _specialization(value) for value, constant in pairs]
+    key = (
+        kernel.fn,
+        device,
+        *options.values(),
+        *[value if constant else _specialization(value) for value, constant in pairs],
+    )
     if compiled := _compiled.get(key):
         compiled[(*grid, 1)](*arguments)
     else:

@@ -33,7 +33,6 @@ class Shape:
     k_parts: int = 1
     add: bool = False
     stages: int = 4
-    mode: int = 0
     interval: int = 16
 
     @property

@@ -66,10 +66,9 @@ def gemm(
         upper = gl.allocate_shared_memory(out.dtype, [1, 64, 128], out.layout)
         lower = gl.allocate_shared_memory(out.dtype, [1, 64, 128], out.layout)
     plan = Plan(tiles, starts, experts, capacity)
+    scales = a_scales
     if S.block_scaled:
         scales = gl.allocate_shared_memory(gl.float32, [S.stages, 128], a_scales.layout)
-    else:
-        scales = a_scales
     gl.warp_specialize(
         [
             (_consume, (scales, b_scales, bias, probs, out, upper, ring, plan, gl.constexpr(0), S)),

@@ -53,16 +53,6 @@ def _step(total: tl.tensor, a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_s
         return total + tl.dot(a, b) * (a_scales[:, None] if len(a_scales.shape) == 1 else a_scales)
 
 
-@triton.jit
-def _finish(
-    total: tl.tensor, b_scales: tl.tensor, expert: tl.tensor, block: tl.tensor, COLS: tl.constexpr, B: tl.constexpr
-) -> tl.tensor:
-    """Apply the scales that `_step` leaves out: those of whole output columns."""
-    if B.per_row:
-        total *= _slab_scales(b_scales, expert, 0, block, COLS, B)[None, :]
-    return total
-
-
 @triton.jit(do_not_specialize_on_alignment=["probs"])
 def _product(
     a: tl.tensor,
@@ -113,7 +103,8 @@ def _product(
                 tl.load(b + (slab * SLAB_ROWS + n * 128) * 128 + lanes[None, :] * 128 + lanes[:, None]),
                 _slab_scales(b_scales, expert, slab, n, SLAB_ROWS, B),
             )
-        total = _finish(total, b_scales, expert, n, SLAB_ROWS, B)
+        if B.per_row:  # `_step` leaves these out.
+            total *= _slab_scales(b_scales, expert, 0, n, SLAB_ROWS, B)[None, :]
         cols = (n % N_BLOCKS * 128 + lanes)[None, :]
         real, cols = within(cols, N, N % 128 == 0), n // N_BLOCKS * N + cols
         if bias is not None:
@@ -159,9 +150,8 @@ def _weight_gradient(
     lanes = tl.arange(0, 128)
     rows, cols = m * 128 + lanes, n * 128 + lanes
     real_rows, real_cols = within(rows, M, M % 128 == 0), within(cols, N, N % 128 == 0)
-    first, end = tl.load(starts + 2 * expert), tl.load(starts + 2 * expert + 2)
     total = tl.zeros((128, 128), tl.float32)
-    for tile in range(first, end):
+    for tile in range(tl.load(starts + 2 * expert), tl.load(starts + 2 * expert + 2)):
         slab = tl.cast(tile, tl.int64)
         total = _step(
             total,
@@ -170,8 +160,6 @@ def _weight_gradient(
             tl.load(b + (slab * N + cols[None, :]) * 128 + lanes[:, None], real_cols[None, :], other=0.0),
             _slab_scales(b_scales, expert, slab, n, N, B),
         )
-    if first < end:  # Nothing wrote an empty expert's scales.
-        total = _finish(total, b_scales, expert, n, N, B)
     target = member(out, expert) + rows[:, None].to(tl.int64) * N + cols[None, :]
     inside = real_rows[:, None] & real_cols[None, :]
     if ADD:

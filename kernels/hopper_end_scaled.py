@@ -8,7 +8,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .hopper_block_scaled import _await_turn, _pass_turn
 from .hopper_epilogue import BY_COLUMN, BY_ROW, MMA, bias_block, store_block
 from .hopper_ring import Plan, Ring, Work, advance, count_work, locate
 
@@ -51,7 +50,14 @@ def _promote(sums: gl.tensor, heads: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 def _column_scales(b_scales: gl.tensor, work: Work, block: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """In one register a thread, so that they can be loaded before the main loop."""
     cols = block * 128 + gl.arange(0, 128, ONE_A_THREAD)
-    return gl.load(b_scales + work.expert * S.slab_rows + cols, (cols < S.slab_rows) & (work.steps > 0), other=0.0)
+    return gl.load(b_scales + work.expert * S.slab_rows + cols, cols < S.slab_rows, other=0.0)
+
+
+@gluon.jit
+def _start_product(ring: Ring, stage: gl.tensor, phase: gl.tensor, sums: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    mbarrier.wait(ring.full.index(stage), phase)
+    a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).permute((1, 0))
+    return hopper.warpgroup_mma(a, b, sums, is_async=True)
 
 
 @gluon.jit
@@ -69,47 +75,33 @@ def consume(
 ) -> None:
     total, m_tiles = count_work(plan, S)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    if S.mode == 1 and HALF == 1:
-        _pass_turn(HALF)
     for index in range(gl.program_id(0), total, gl.num_programs(0)):
         work = locate(index, m_tiles, plan, S)
-        # Nothing wrote the scales of an expert without rows.
         if S.format.per_row:
             rows = HALF * 64 + gl.arange(0, 64, BY_ROW)
-            own = a_scales + work.expert * S.m + work.first_row + rows
-            row_scales = gl.load(own, (rows < work.rows) & (work.steps > 0), other=0.0)[:, None]
+            row_scales = gl.load(a_scales + work.first_row + rows, rows < work.rows, other=0.0)[:, None]
             column_scales = (
                 _column_scales(b_scales, work, 2 * work.n, S),
                 _column_scales(b_scales, work, 2 * work.n + 1, S),
             )
-        else:
+        else:  # Nothing wrote the scales of an expert without rows.
             row_scales = gl.load(a_scales + work.expert, work.steps > 0, other=0.0)
             row_scales *= gl.load(b_scales + work.expert, work.steps > 0, other=0.0)
         sums, heads = gl.zeros((64, 256), gl.float32, WIDE_MMA), gl.zeros((64, 128), gl.uint32, MMA)
         for first in range(0, work.steps, S.interval):
             if first > 0:
                 sums, heads = _promote(sums, heads)
-            if S.mode == 0:
-                for step in range(gl.minimum(work.steps - first, S.interval)):
-                    mbarrier.wait(ring.full.index(stage), phase)
-                    a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).permute((1, 0))
-                    sums = hopper.warpgroup_mma_wait(1, (hopper.warpgroup_mma(a, b, sums, is_async=True),))
-                    mbarrier.arrive(ring.empty.index((stage + (S.stages - 1)) % S.stages), pred=step > 0)
-                    stage, phase = advance(stage, phase, S)
-                sums = hopper.warpgroup_mma_wait(0, (sums,))
-                mbarrier.arrive(ring.empty.index((stage + (S.stages - 1)) % S.stages))
-            else:
-                for step in range(gl.minimum(work.steps - first, S.interval)):
-                    mbarrier.wait(ring.full.index(stage), phase)
-                    a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).permute((1, 0))
-                    if S.mode == 1:
-                        _await_turn(HALF)
-                    pending = hopper.warpgroup_mma(a, b, sums, is_async=True)
-                    if S.mode == 1:
-                        _pass_turn(HALF)
-                    sums = hopper.warpgroup_mma_wait(0, (pending,))
-                    mbarrier.arrive(ring.empty.index(stage))
-                    stage, phase = advance(stage, phase, S)
+            # The first product stands apart. If the loop could run none, ptxas would wait after every instruction.
+            pending = _start_product(ring, stage, phase, sums, HALF)
+            for _ in range(1, gl.minimum(work.steps - first, S.interval)):
+                finished = stage
+                stage, phase = advance(stage, phase, S)
+                pending = _start_product(ring, stage, phase, pending, HALF)
+                hopper.warpgroup_mma_wait(1, (pending,))
+                mbarrier.arrive(ring.empty.index(finished))
+            sums = hopper.warpgroup_mma_wait(0, (pending,))
+            mbarrier.arrive(ring.empty.index(stage))
+            stage, phase = advance(stage, phase, S)
         blocks = _with_heads(sums, heads) if S.weight_gradient or S.k_blocks > S.interval else _halves(sums)
         for SIDE in gl.static_range(2):
             values = blocks[SIDE] * row_scales
@@ -118,6 +110,4 @@ def consume(
             if bias is not None:
                 values += bias_block(bias, probs, work, 2 * work.n + SIDE, HALF, S)
             store_block(out, staging, values, work, 2 * work.n + SIDE, HALF, S)
-    if S.mode == 1 and HALF == 0:
-        _await_turn(HALF)
     tma.store_wait(0)

@@ -12,13 +12,14 @@ from torch import Tensor
 from .copies import Formats, Targets
 from .dispatch import run
 from .format import TILE
-from .groups import Groups, Ragged, Schedule, ragged_table
-from .layout import Copies, Operand, addressable
+from .groups import Even, Groups, Ragged, Schedule, ragged_table
+from .layout import Copies, addressable
 from .members import upload
 from .places import Tiling
 
 WIDEST_ROW = 32768  # That a program can hold in its registers.
 _FEW_ROWS = 64
+_FLAT = 4, 1024
 
 
 class Tuning(NamedTuple):
@@ -28,8 +29,8 @@ class Tuning(NamedTuple):
     ahead: int = 0
     registers: int | None = None
     jobs: int = 1  # Programs a tile.
-    measured_rows: int = 32  # The height of the measuring pass's tiles.
-    measuring_warps: int = 4
+    measured_rows: int = 64  # The height of the measuring pass's tiles.
+    row_elements: int = 32  # What a thread holds where a program takes whole rows.
 
 
 class _Launch(NamedTuple):
@@ -63,25 +64,38 @@ def _targets(out: Copies, whole_rows: bool) -> tuple[Targets, Formats, bool]:
     return targets, _formats(rowwise and rowwise.format, columnwise and columnwise.format, parts), measure
 
 
-def _only_rowwise(outs: Sequence[Copies]) -> Operand | None:
-    rowwise, columnwise, column_sums, _, _ = outs[0]
-    return rowwise if len(outs) == 1 and columnwise is None and column_sums is None else None
+def _tiles(outs: Sequence[Copies], widest: int, short: bool) -> str:
+    """Which tiles suit the copies: `square`, `flat` for a few long rows, or `rows` for whole ones."""
+    formats = []
+    for rowwise, columnwise, column_sums, _, _ in outs:
+        if columnwise is not None or column_sums is not None:
+            return "square"
+        if rowwise is not None:
+            formats.append(rowwise.format)
+    format = formats[0] if formats else None  # A pass writes all its row-wise copies in one format.
+    if format and format.per_row and widest * len(outs) <= WIDEST_ROW:
+        return "rows"
+    return "flat" if short and not (format and format.per_tile) else "square"
 
 
 @functools.lru_cache(maxsize=1024)
 def _launches(
-    tuning: Tuning, groups: str, divisor: int, widest: int, whole_rows: bool, flat: bool, transposes: bool
+    tuning: Tuning, groups: str, divisor: int, widest: int, tiles: str, transposes: bool
 ) -> tuple[_Launch, _Launch]:
     """The measuring pass, and the writing one."""
     # Only these make a difference to the code, and each one more is a compile.
     alignment = TILE if divisor % TILE == 0 else math.gcd(divisor, 16)
     tiling = functools.partial(Tiling, groups, alignment, 2 * TILE * widest >= 2**31)
-    rows, cols = (4, 1024) if flat else (tuning.measured_rows, TILE)
-    measuring = _Launch(tiling(rows, cols, measuring=True), 1, {"num_warps": tuning.measuring_warps})
-    if whole_rows or flat:
-        cols = max(TILE, triton.next_power_of_2(widest)) if whole_rows else cols
-        warps = min(max(cols // 1024, 4), 16)
-        return measuring, _Launch(tiling(max(1, 4096 // cols), cols), tuning.jobs, {"num_warps": warps})
+    measured = _FLAT if tiles == "flat" else (tuning.measured_rows, TILE)
+    measuring = _Launch(tiling(*measured, measuring=True), 1, {"num_warps": 4})
+    if tiles == "flat":
+        return measuring, _Launch(tiling(*_FLAT), tuning.jobs, {"num_warps": 4})
+    if tiles == "rows":
+        cols, per_warp = max(TILE, triton.next_power_of_2(widest)), 32 * tuning.row_elements
+        warps = min(max(cols // per_warp, 4), 16)
+        return measuring, _Launch(
+            tiling(max(1, warps * per_warp // cols), cols, whole_rows=True), 1, {"num_warps": warps}
+        )
     square = tiling(TILE, TILE, 64 // tuning.warps if transposes else 1, tuning.ahead)
     return measuring, _Launch(square, tuning.jobs, {"num_warps": tuning.warps, "maxnreg": tuning.registers})
 
@@ -109,18 +123,14 @@ def launch(
             rows, size = source.shape[0], groups.capacity
         else:
             rows, size = groups.experts * groups.height, groups.height
-    only = None if square else _only_rowwise(outs)
-    format = only and only.format
-    whole_rows = bool(format and format.per_row and widest <= WIDEST_ROW)
-    flat = bool(only and not isinstance(groups, Schedule | Ragged) and size < _FEW_ROWS)
-    flat = flat and not (format and format.per_tile)
+    kind = "square" if square else _tiles(outs, widest, isinstance(groups, Even) and size < _FEW_ROWS)
 
     arguments, measure, transposes = list(inputs), False, False
     for out in outs:
-        targets, formats, wide = _targets(out, whole_rows)
+        targets, formats, wide = _targets(out, kind == "rows")
         arguments += targets, formats
         measure, transposes = measure or wide, transposes or targets.column_codes is not None
-    launches = _launches(tuning, type(groups).__name__, divisor, widest, whole_rows, flat, transposes)
+    launches = _launches(tuning, type(groups).__name__, divisor, widest, kind, transposes)
     for tiling, jobs, options in launches[not measure :]:
         plan, blocks, slices = None, -(-width // tiling.cols), TILE // tiling.rows
         if isinstance(groups, Ragged):

@@ -25,6 +25,7 @@ class Tiling:
     run: int = 1  # See `tile_rows`.
     ahead: int = 0  # See `prefetch_tile`.
     measuring: bool = False  # Whether this pass only finds the amaxes that the next one needs.
+    whole_rows: bool = False
 
 
 class Place(NamedTuple):

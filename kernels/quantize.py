@@ -1,7 +1,7 @@
 """The passes over activations and gradients. Each reads its input once and writes all the copies asked for, after a
 measuring pass of the same kernel if a scale spans more than a program holds.
 
-`row_dots` is FP32 [blocks, rows] throughout: one partial dot product a row and block of columns.
+`row_dots` is FP32 [blocks, rows] throughout: partial dot products that add up to one a row. It starts as zeros.
 """
 
 import triton
@@ -10,19 +10,19 @@ from torch import Tensor
 
 from .activation import Activation, gate_factor, up_factor
 from .copies import has_work, read_copy, write_copies
-from .format import TILE
 from .groups import Groups, Schedule
 from .launch import Tuning, launch
 from .layout import Copies, Operand, addressable
 from .places import Place, load_per_row, load_tile, locate, prefetch_tile, real_cols
+from .scales import max_or_nan
 
 _kernel = triton.jit(do_not_specialize=["rows", "size", "width"], do_not_specialize_on_alignment=["probs", "row_dots"])
 
 QUANTIZE = Tuning(warps=4, ahead=160)
-REQUANTIZE = Tuning(warps=4, ahead=300, measured_rows=TILE)
+REQUANTIZE = Tuning(warps=4, ahead=300)
 DEQUANTIZE = Tuning(warps=8)
 ACTIVATE = Tuning(warps=16, registers=64)
-ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128)
+ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, measured_rows=32, row_elements=16)
 
 
 @triton.jit
@@ -165,10 +165,10 @@ def _activate_backward(
 ) -> None:
     """Neighbouring programs share a tile's inputs through L2: one for each part of h's gradient, one for the output.
 
-    One program for all would hold three tiles in registers, and be alone on its multiprocessor. Measuring holds none.
+    One program for all would hold three square tiles in registers, and be alone on its multiprocessor.
     """
     PARTS: tl.constexpr = ACTIVATION.parts
-    JOBS: tl.constexpr = 1 if T.measuring else PARTS + 1
+    JOBS: tl.constexpr = 1 if T.measuring or T.whole_rows else PARTS + 1
     place = locate(tl.program_id(0) // JOBS, tl.num_programs(0) // JOBS, plan, rows, size, width, T)
     live = has_work(h_targets, place, T) | has_work(output_targets, place, T)
     for JOB in tl.static_range(JOBS):
@@ -178,16 +178,22 @@ def _activate_backward(
             up, up_slope = 1.0, 0.0
             if PARTS == 2:
                 up, up_slope = up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)
-            for PART in tl.static_range(PARTS):
-                if T.measuring or JOB == PART:
-                    prefetch_tile(h, place, PART, PARTS, T)
-                    slope = gate_slope * up if PART == 0 else gate * up_slope
-                    write_copies(_times_probs(incoming, probs, place) * slope, h_targets, place, PART, H_FORMATS, T)
-            if T.measuring or JOB == PARTS:
+            if JOB == JOBS - 1:
                 prefetch_tile(grad, place, 0, 1, T)
                 if row_dots is not None and not T.measuring:
                     _store_row_dots(row_dots, incoming * (gate * up), place, rows)
                 write_copies(_times_probs(gate * up, probs, place), output_targets, place, 0, OUTPUT_FORMATS, T)
+            weighted = _times_probs(incoming, probs, place)
+            gradients = weighted * (gate_slope * up), weighted * (gate * up_slope)
+            row_amax = None
+            if T.whole_rows and PARTS == 2:
+                row_amax = tl.reduce(
+                    max_or_nan(tl.abs(gradients[0]), tl.abs(gradients[1])), 1, max_or_nan, keep_dims=True
+                )
+            for PART in tl.static_range(PARTS):
+                if JOBS == 1 or JOB == PART:
+                    prefetch_tile(h, place, PART, PARTS, T)
+                    write_copies(gradients[PART], h_targets, place, PART, H_FORMATS, T, None, row_amax)
 
 
 def activate_backward(

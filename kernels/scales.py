@@ -16,7 +16,7 @@ def max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tile_amax(values: tl.tensor) -> tl.tensor:
-    return tl.reduce(tl.reduce(tl.abs(values), 0, max_or_nan), 0, max_or_nan)
+    return tl.reduce(tl.abs(values).reshape(values.numel, can_reorder=True), 0, max_or_nan)
 
 
 @triton.jit
@@ -55,11 +55,19 @@ def times_blocks(values: tl.tensor, factors: tl.tensor, COLUMNWISE: tl.constexpr
 @triton.jit
 def raise_amax(slots: tl.tensor, amax: tl.tensor, mask: tl.tensor = None) -> None:
     """Magnitudes sort as their bits do, with NaN on top. The order of the updates makes no difference."""
-    slots, bits = slots.to(tl.pointer_type(tl.int32)), amax.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    if mask is None:
-        mask = tl.full(bits.shape, 1, tl.int1)
-    # Atomics on one address queue up for about 5 ns each, and few of them would change it.
-    tl.atomic_max(slots, bits, mask & (bits > tl.load(slots, mask, cache_modifier=".cg")), sem="relaxed")
+    bits = amax.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    tl.atomic_max(slots.to(tl.pointer_type(tl.int32)), bits, mask, sem="relaxed")
+
+
+@triton.jit
+def raise_contended_amax(slot: tl.tensor, amax: tl.tensor) -> None:
+    """Atomics on one address queue up for about 5 ns each, and few of them change it. So look first.
+
+    Loads queue up too, so only one thread does.
+    """
+    threads = tl.arange(0, 128)
+    seen = tl.load(slot + threads, threads == 0, cache_modifier=".cg")
+    raise_amax(slot + threads, amax, (threads == 0) & ~(amax <= seen))
 
 
 @triton.jit
@@ -105,6 +113,19 @@ def scales_for(amax: tl.tensor, tensor_amax: tl.tensor, FORMAT: tl.constexpr) ->
         multiplier = _exact_multiplier(amax, LARGEST)
         scale = _reciprocal(multiplier)
     return multiplier, scale
+
+
+@triton.jit
+def load_scales(slots: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Were one a row loaded as a column, the compiler would move the whole tile into that load's layout."""
+    if len(slots.shape) == 2 and slots.shape[1] == 1:
+        return tl.load(
+            slots.reshape(slots.shape[0]),
+            inside.reshape(slots.shape[0]) if len(inside.shape) == 2 else inside,
+            other=0.0,
+        )[:, None]
+    else:
+        return tl.load(slots, inside, other=0.0)
 
 
 @triton.jit

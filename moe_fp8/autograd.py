@@ -69,7 +69,9 @@ class Batch:
         parts: int = 1,
     ) -> Copies:
         delayed = self.history.scaling(role, self.observed) if self.history and self.observed is not None else None
-        shape = like.shape[0], cols
+        shape, rows = (like.shape[0], cols), self.recipe.rows
+        if columnwise and rows and rows.per_row:  # A pass holds whole rows or square tiles. See `_columns`.
+            rowwise, columnwise = rows, None
         return Copies.allocate(like, shape, self.schedule, rowwise, columnwise, column_sums, parts, delayed)
 
     def activation_copies(self, h: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
@@ -121,12 +123,22 @@ class Batch:
         if projection.needs_input_gradient:
             assert grad.rowwise is not None
             grad_x = self.finish(projection.input_gradient(grad.rowwise, self.schedule))
-        columns: Operand | None = x
-        if projection.weight.needs_gradient and self.recipe.activation_columns is not None:
-            copies = allocate_transpose(x, self.schedule, self.recipe.activation_columns)
-            self.backend.passes.requantize(x, self.schedule, copies)
-            columns = copies.columnwise
-        return grad_x, projection.parameter_gradients(grad.columnwise, columns, grad.column_sums, self.schedule)
+        return grad_x, self.parameter_gradients(projection, grad, Copies(x))
+
+    def _columns(self, copies: Copies, format: Format | None) -> Operand | None:
+        """The column-wise copy, made from the row-wise one if no pass has written it."""
+        if copies.columnwise is not None or copies.rowwise is None or format is None:
+            return copies.columnwise or copies.rowwise
+        transposed = allocate_transpose(copies.rowwise, self.schedule, format)
+        self.backend.passes.requantize(copies.rowwise, self.schedule, transposed)
+        return transposed.columnwise
+
+    def parameter_gradients(self, projection: Projection, grad: Copies, x: Copies) -> Gradients:
+        left = right = None
+        if projection.weight.needs_gradient:
+            left = self._columns(grad, self.recipe.gradient_columns)
+            right = self._columns(x, self.recipe.activation_columns)
+        return projection.parameter_gradients(left, right, grad.column_sums, self.schedule)
 
 
 class GroupedLinear(torch.autograd.Function):
@@ -191,7 +203,7 @@ class ExpertMLP(torch.autograd.Function):
             del grad_a
         elif fc2.weight.needs_gradient:
             passes.activate(h, probs, activation, schedule, a)
-        fc2_gradients = fc2.parameter_gradients(dy.columnwise, a.columnwise, dy.column_sums, schedule)
+        fc2_gradients = batch.parameter_gradients(fc2, dy, a)
         del dy, a  # Before dx is allocated.
 
         grad_x, fc1_gradients = batch.input_backward(fc1, dh, x8)

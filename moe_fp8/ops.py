@@ -15,12 +15,15 @@ from .kernels.members import PerExpert
 from .projection import ExpertParameter, Projection
 from .recipes import Recipe, get_recipe
 from .sinks import GradientSink
+from .tensor.classes import Wrapper
 from .weight_cache import WeightCache
 
 Sinks = Mapping[str, GradientSink | PerExpert]
 
 
 def _prepare_input(x: Tensor) -> Tensor:
+    if isinstance(x, Wrapper):
+        x = x.dequantize()
     check_matrix("x", x)
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))

@@ -27,7 +27,8 @@ RECIPES = {
     for recipe in (
         # With one scale a tile for its activations, the weight gradient shares the other products' main loop.
         Recipe("blockwise", _VECTOR, _TILE, _VECTOR, _TILE),
-        Recipe("rowwise", _ROW, _ROW, _ROW, _ROW),
+        # Scales for whole columns would make the weight gradient no faster, and take a measuring pass for each operand.
+        Recipe("rowwise", _ROW, _ROW, _VECTOR, _TILE),
         Recipe("tensorwise", _TENSOR, _TENSOR, _TENSOR_E5M2, _TENSOR, _TENSOR_E5M2),
         Recipe("delayed", _TENSOR, _TENSOR, _TENSOR_E5M2, _TENSOR, _TENSOR_E5M2, delayed=True),
         Recipe("mxfp8", _MX, _MX, _MX, _MX),

@@ -38,7 +38,7 @@ def operand(schedule, rows, cols, rowwise=None, columnwise=None, parts=1):
     twin_passes.quantize(x, schedule, copies)
     result = copies.rowwise or copies.columnwise
     perturb(result.scales)
-    if result.format.per_tensor or (result.format.per_row and columnwise):
+    if result.format.per_tensor:
         result.scales[schedule.starts[:, 1].diff() == 0] = torch.nan  # No kernel writes those of an empty expert.
     return result
 

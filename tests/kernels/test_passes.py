@@ -180,10 +180,11 @@ def test_requantize_is_bit_equal(name):
     recipe, schedule, x = RECIPES[name], plan([17, 130]), wide_ranging(147, 160)
     saved = allocate(x, schedule, recipe.rows)
     twin_passes.quantize(x, schedule, saved)
-    ours, twins = (allocate_transpose(saved.rowwise, schedule, recipe.activation_columns) for _ in BOTH)
-    passes.requantize(saved.rowwise, schedule, ours)
-    twin_passes.requantize(saved.rowwise, schedule, twins)
-    assert_same_copies(ours, twins)
+    for format in {recipe.activation_columns, VECTOR}:
+        ours, twins = (allocate_transpose(saved.rowwise, schedule, format) for _ in BOTH)
+        passes.requantize(saved.rowwise, schedule, ours)
+        twin_passes.requantize(saved.rowwise, schedule, twins)
+        assert_same_copies(ours, twins)
 
 
 def activation_results(module, activation, h, grad, probs, groups, format):
@@ -208,7 +209,7 @@ def activation_results(module, activation, h, grad, probs, groups, format):
         values.append(torch.zeros_like(like, dtype=torch.float32) if format else copies[transposed].codes)
         if format:
             module.dequantize(copies[transposed], groups, values[-1], transposed, copies.parts)
-    return values, [dots, grad_h.column_sums[: groups.starts[-1, 0]]] if sums else []
+    return values, [dots.sum(0), grad_h.column_sums[: groups.starts[-1, 0]]] if sums else []
 
 
 def assert_activation_matches(activation, dtype, format, groups, shape, tolerance):
@@ -237,6 +238,27 @@ def test_every_format_is_bit_equal_after_an_exact_activation(name, ragged):
         (Ragged((130, 0, 9), (21, 5, 144)), (130 * 21 + 9 * 144,)) if ragged else (plan([130, 0, 9]), (139, 144))
     )
     assert_activation_matches(ACTIVATIONS["reglu"], torch.bfloat16, FORMATS[name], groups, shape, 1e-30)
+
+
+@pytest.mark.parametrize("name", ["reglu", "relu"])
+@pytest.mark.parametrize(
+    "cols", [144, pytest.param(14336, marks=pytest.mark.gpu), pytest.param(20000, marks=pytest.mark.gpu)]
+)
+def test_whole_rows_of_an_activations_gradient_are_bit_equal(name, cols):
+    activation, schedule, probs = ACTIVATIONS[name], plan([13, 0, 9]), torch.rand(22, device=DEVICE)
+    h, grad = wide_ranging(22, activation.parts * cols), wide_ranging(22, cols)
+    results = []
+    for module in BOTH:
+        copies = (
+            allocate(h, schedule, FORMATS["per_row"], parts=activation.parts),
+            allocate(grad, schedule, FORMATS["per_row"]),
+        )
+        dots = torch.zeros(count_blocks(cols), 22, device=DEVICE)
+        module.activate_backward(grad, h, probs, activation, schedule, *copies, dots)
+        results.append((*copies, dots.sum(0)))
+    for ours, twins in zip(*(result[:2] for result in results), strict=True):
+        assert_same_copies(ours, twins)
+    assert relative_error(results[0][2], results[1][2]) < 2e-5
 
 
 @pytest.mark.parametrize(("n", "k", "parts"), [(256, 128, 1), (320, 144, 2), (32, 16, 2)])

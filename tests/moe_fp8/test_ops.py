@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from moe_fp8 import Activation, AmaxHistory, Format, GradientSink, GroupedExperts, Recipe, expert_mlp, grouped_linear
+from moe_fp8 import (
+    Activation,
+    AmaxHistory,
+    Format,
+    GradientSink,
+    GroupedExperts,
+    Recipe,
+    expert_mlp,
+    grouped_linear,
+    quantize,
+)
 
 from ..reference import SMALL, TOLERANCE, UNALIGNED, assert_close, build, linear, relative_error, run
 
@@ -19,6 +29,14 @@ def test_grouped_linear(device, recipe, stacked):
     exact = linear(x.double(), weight.double(), UNALIGNED, bias.double())
     ours, expected = ([out, *torch.autograd.grad(out, leaves, grad.to(out))] for out in (y, exact))
     assert max(map(relative_error, ours, expected)) < TOLERANCE[recipe] / 2
+
+
+def test_a_quantized_input_stands_for_its_values(native_device):
+    experts, inputs = build(native_device, SMALL)
+    ours = run(experts, SMALL, *inputs, lambda x, *rest: experts(quantize(x, "mxfp8"), *rest))
+    assert_close(
+        ours, run(experts, SMALL, *inputs, lambda x, *rest: experts(quantize(x, "mxfp8").dequantize(), *rest)), 0
+    )
 
 
 def test_per_expert_and_transposed_parameters_equal_stacked_ones(device):
@@ -102,6 +120,7 @@ X, WEIGHT = torch.zeros(4, 16), torch.zeros(1, 32, 16)
         (lambda: Format("mine", (1, None), rule="e4m3"), "E4M3 scales need one of the blocks"),
         (lambda: grouped_linear(X[None], WEIGHT, [4]), r"x must be \[rows, columns\]"),
         (lambda: grouped_linear(X.double(), WEIGHT, [4]), "x must be bfloat16, float16 or float32"),
+        (lambda: grouped_linear(X, quantize(WEIGHT), [4]), "weight is a QuantizedTensor, but the kernels read plain"),
         (lambda: grouped_linear(X, WEIGHT.mT, [4]), r"weight must be \[1, outputs, 16\]"),
         (lambda: grouped_linear(X, WEIGHT[0], [4]), "weight must have 3 dimensions"),
         (lambda: grouped_linear(X, [WEIGHT[0], WEIGHT[0, :16]], [2, 2]), "same shape, dtype and device"),

@@ -33,7 +33,6 @@ class Shape:
     k_parts: int = 1
     add: bool = False
     stages: int = 4
-    interval: int = 16
 
     @property
     def block_scaled(self) -> bool:
@@ -47,6 +46,11 @@ class Shape:
     def band(self) -> int:
         """Row tiles that are computed together. These are the best measured."""
         return 8 if self.weight_gradient else 16
+
+    @property
+    def interval(self) -> int:
+        """Blocks between promotions, without block scales. The terms of a weight gradient more often share a sign."""
+        return 8 if self.weight_gradient else 32
 
     @property
     def m_blocks(self) -> int:

@@ -95,6 +95,6 @@ def test_doctor_on_a_gpu_without_fp8(monkeypatch):
 
 
 def test_the_docs_have_the_same_table():
-    lines = (Path(__file__).parents[2] / "docs" / "support.md").read_text().splitlines()
-    rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")]
+    lines = (Path(__file__).parents[2] / "docs" / "support.md").read_text().split("\n\n")[1].splitlines()
+    rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in lines]
     assert [tuple(row) for row in rows[2:]] == support_rows()

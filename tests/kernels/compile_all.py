@@ -17,8 +17,12 @@ from triton.runtime.jit import JITFunction
 
 import moe_fp8
 from moe_fp8 import backends
-from moe_fp8.activations import ACTIVATIONS
+from moe_fp8.formats import FORMATS
 from moe_fp8.kernels import gemm_hopper
+from moe_fp8.kernels.activation import FUNCTIONS
+from moe_fp8.kernels.groups import Schedule
+
+GEMMS = {"gemm", "_product", "_weight_gradient"}
 
 
 class AbsentGpu:
@@ -62,7 +66,7 @@ def describe(kernel):
         found["main_loop_spills"] = sum(bool(re.search(r"\b(STL|LDL)", line)) for loop in loops for line in loop)
         # ptxas answers a hazard by waiting after every instruction, not after every product of four.
         found["waits"] = sum("WARPGROUP.DEPBAR" in line for loop in loops for line in loop)
-        found["products"] = sum("QGMMA" in line for loop in loops for line in loop)
+        found["products"] = sum("GMMA" in line for loop in loops for line in loop)
     return found
 
 
@@ -78,34 +82,51 @@ def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, **options):
         experts(x, [2, 3, 4])
 
 
+def quantize_in(format, ragged=False, **options):
+    group = moe_fp8.GroupedTensor.from_tensors([torch.empty(9, 150), torch.empty(3, 30 if ragged else 150)])
+    for copy in filter(None, moe_fp8.grouped_quantize(group, format, **options)[:2]):
+        copy.dequantize()
+
+
 def main(architecture, portable):
     kernels, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        kernels[kernel.hash] = kernel
+        if not portable or self.fn.__name__ in GEMMS:
+            kernel = run(self, *args, warmup=True, **kwargs)
+            kernels[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(AbsentGpu(architecture))
     JITFunction.run = compile_only
     backends.architecture = lambda device: architecture
     gemm_hopper._multiprocessors = lambda device: 132
     torch.Tensor.is_cpu = False  # Counts on the device take one more kernel.
-    moe_fp8.kernels.members.upload = lambda values, device: values
-    moe_fp8.kernels.layout.Schedule.row_ends = lambda self: torch.tensor([2, 5, 9], dtype=torch.int32)
+    Schedule.row_ends = lambda self: torch.tensor([2, 5, 9], dtype=torch.int32)
+    recipes = [name for name, served in backends.SUPPORT.items() if isinstance(served[architecture], backends.Backend)]
     if portable:
-        backends.SUPPORT["blockwise"][architecture] = backends.PORTABLE
+        for name in set(recipes) - {"bf16"}:
+            backends.SUPPORT[name][architecture] = backends.PORTABLE
 
     step(256, 128, recipe="bf16")
-    if architecture in backends.SUPPORT["blockwise"]:
+    if "blockwise" in recipes:
         step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss")
-        group = moe_fp8.GroupedTensor(torch.empty(9, 150), [9])
-        moe_fp8.grouped_quantize(group, "blockwise_2d", columnwise=True, dbias=True)
+        for format in FORMATS:
+            quantize_in(format, rowwise=architecture == "sm90", columnwise=True)
+        for name in sorted(set(recipes) - {"blockwise", "bf16"}):
+            # With square weights, two of the three products share a kernel.
+            x, weight = torch.empty(9, 4352, requires_grad=True), torch.empty(1, 4352, 4352, requires_grad=True)
+            with torch.autocast("cpu"):
+                y = moe_fp8.grouped_linear(x, weight, [9], recipe=name, history=moe_fp8.AmaxHistory(1))
+            y.sum().backward()
     if architecture == "sm90":
         step(2048, 768, sinks=torch.bfloat16)
         step(160, 64, dtype=torch.float32, bias=True)
-        step(256, 256, dtype=torch.float16)
-        for activation in [*ACTIVATIONS, moe_fp8.Activation("silu", True, soft_clamp=4.0, up_soft_clamp=25.0)]:
-            step(2048, 768, activation=activation)
+        step(160, 64, dtype=torch.float16, bias=True, recipe="rowwise")
+        step(160, 64, recipe="delayed")
+        quantize_in("nvfp4", ragged=True, columnwise="blockwise_2d", activation="swiglu")
+        moe_fp8.quantize(torch.empty(5000), "per_tensor").dequantize()
+        for function in [*FUNCTIONS, moe_fp8.Activation("silu", True, soft_clamp=4.0, up_soft_clamp=25.0)]:
+            step(2048, 768, activation=function, recipe="bf16")
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))
 

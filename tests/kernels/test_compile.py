@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from moe_fp8.backends import SUPPORT
+from moe_fp8.backends import SUPPORT, Backend
 
 from ..programs import succeeds
 
 PASSES = {"_schedule", "_zero_tail", "_activate", "_activate_backward"}
-FP8_PASSES = {"_quantize", "_requantize", "_quantize_weights", "_sum_tiles"}
+FP8_PASSES = {"_quantize", "_convert", "_quantize_weights", "_sum_tiles"}
+PORTABLE = {"_product", "_weight_gradient"}
 SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm103": 227}  # The others have 99.
 
 
@@ -22,19 +23,19 @@ def compile_all(*arguments):
 
 @pytest.mark.parametrize("architecture", sorted(SUPPORT["bf16"].keys() - {"cpu", "sm90"}))
 def test_other_gpus(architecture):
-    fp8 = FP8_PASSES | {"_product", "_weight_gradient"} if architecture in SUPPORT["blockwise"] else set()
+    fp8 = FP8_PASSES | PORTABLE if isinstance(SUPPORT["blockwise"][architecture], Backend) else set()
     assert {kernel["name"] for kernel in compile_all(architecture)} == PASSES | fp8
 
 
 @pytest.mark.parametrize(
     ("arguments", "names"),
-    [([], {"gemm"}), (["portable"], {"_product", "_weight_gradient"})],
+    [([], PASSES | FP8_PASSES | PORTABLE | {"gemm"}), (["portable"], PORTABLE)],
     ids=["gluon", "portable"],
 )
 def test_hopper_main_loops_neither_spill_nor_stall(arguments, names):
     kernels = compile_all("sm90", *arguments)
-    assert {kernel["name"] for kernel in kernels} == PASSES | FP8_PASSES | names
-    gemms = [kernel for kernel in kernels if kernel["name"] in names]
+    assert {kernel["name"] for kernel in kernels} == names
+    gemms = [kernel for kernel in kernels if kernel["name"] in {"gemm", *PORTABLE}]
     assert sum(bool(kernel["main_loops"]) for kernel in gemms) > len(gemms) / 2  # A short reduction is unrolled.
     for kernel in gemms:
         assert kernel["main_loop_spills"] == 0, kernel

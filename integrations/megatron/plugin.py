@@ -4,18 +4,14 @@ import collections
 import copy
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
 from megatron.core.models.gpt import GPTModel
-from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.utils import unwrap_model
 from torch import nn
@@ -23,11 +19,13 @@ from torch import nn
 from ...backends import select_backend
 from ...weight_cache import reuse_weights
 from .experts import MegatronExperts, SequentiallyInitializedExperts
+from .fallbacks import mend_fallbacks
+from .optimizer import mend_optimizer
+from .patching import announce, wrap
 from .settings import caches_weights, chosen_recipe, recipe_of_layer
 
 _STOCK_EXPERTS = ("SequentialMLP", "GroupedMLP", "TEGroupedMLP")
 _SCHEDULES = ("no_pipelining", "pipelining_with_interleaving", "pipelining_without_interleaving")
-_REORDERED_KEYS = "optimizer.moe_fp8_parameter_order_v1."
 
 _checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 took_effect = False  # Whether any layer was converted, or any model is a pipeline stage with none to convert.
@@ -37,26 +35,15 @@ def install(recipe: str | None = None) -> None:
     """Patch Megatron, once. A `recipe` becomes the `moe_fp8` of every config that sets none itself."""
     if not hasattr(TransformerConfig, "moe_fp8"):
         TransformerConfig.moe_fp8 = None
-        _wrap(MoELayer, "__init__", _build_layer)
-        _wrap(MoELayer, "set_layer_number", _set_layer_number)
-        _wrap(GPTModel, "__init__", _build_model)
-        _wrap(DistributedOptimizer, "sharded_state_dict", _mark_parameter_order)
+        wrap(MoELayer, "__init__", _build_layer)
+        wrap(MoELayer, "set_layer_number", _set_layer_number)
+        wrap(GPTModel, "__init__", _build_model)
         for schedule in _SCHEDULES:
-            _wrap(schedules, f"forward_backward_{schedule}", _run_schedule)
-        # 0.16.1's router reads this name, which only an import of Transformer Engine defines.
-        vars(moe_utils).setdefault("te_general_gemm", None)
+            wrap(schedules, f"forward_backward_{schedule}", _run_schedule)
+        mend_optimizer()
+        mend_fallbacks()
     if recipe is not None:
         TransformerConfig.moe_fp8 = recipe
-
-
-def announce(message: str) -> None:
-    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-        print(f"moe-fp8: {message}", file=sys.stderr, flush=True)
-
-
-def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
 def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **kwargs: Any) -> None:
@@ -132,24 +119,3 @@ def _run_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         _check_model(model)
     with reuse_weights(*(model for model in models if caches_weights(getattr(model, "config", None)))):
         return original(*args, **kwargs)
-
-
-def _mark_parameter_order(
-    original: Callable[..., Any], optimizer: DistributedOptimizer, *args: Any, **kwargs: Any
-) -> Any:
-    """Some formats store optimizer state by position in a buffer, and `SequentialMLP` has another order than ours.
-
-    Megatron would load either into the other without a word. Under keys of their own, the load fails.
-    """
-    state = original(optimizer, *args, **kwargs)
-    format = state.get("param_state_sharding_type")
-    modules = (module for chunk in optimizer.model_chunks for module in chunk.modules())
-    by_position = format is not None and format not in optimizer.checkpoint_fully_reshardable_formats
-    if by_position and any(isinstance(module, SequentiallyInitializedExperts) for module in modules):
-        replace_prefix_for_sharding(state["param_state"], "optimizer.distributed.", _REORDERED_KEYS)
-        if inspect.signature(original).bind(optimizer, *args, **kwargs).arguments.get("is_loading"):
-            announce(
-                f"if {_REORDERED_KEYS}* is missing, this {format} optimizer state was saved without moe_fp8, in "
-                "another parameter order. Save it with --dist-ckpt-optim-fully-reshardable, or pass --no-load-optim"
-            )
-    return state

@@ -1,6 +1,8 @@
 """The `moe-fp8` command."""
 
 import collections
+import contextlib
+import functools
 import importlib.util
 import warnings
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from rich.console import Console
 
 from .backends import UnsupportedDevice, allow_emulation
 from .doctor import examine
+from .training.checkpoints import CheckpointFolder
 from .training.corpus import Corpus
 from .training.job import Job, JobError, built_in_config, load_job
 from .training.report import Step, follow, open_log
@@ -57,8 +60,7 @@ def train(
 
 def _train(job: Job, name: str) -> None:
     corpus, (rank, ranks) = Corpus(job.data, job.seq_length + 1), rank_and_size()
-    if ranks % job.expert_model_parallel_size:
-        raise JobError(f"expert_model_parallel_size must divide the number of ranks, which is {ranks}.")
+    job.data_parallel_size(ranks)
     if importlib.util.find_spec("megatron") is None:
         raise JobError("Training needs megatron-core. Install moe-fp8 with its `megatron` extra.")
     if rank:
@@ -73,12 +75,17 @@ def _train(job: Job, name: str) -> None:
 def _steps(job: Job, corpus: Corpus) -> Iterator[Step]:
     # Megatron warns many times of libraries and models that the job does not use, and calls deprecated collectives.
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", message=".*without `pg_collection`")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
-    with process_group():
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint")
+    with process_group(), contextlib.ExitStack() as stack:
+        tell = functools.partial(console.print, soft_wrap=True)
+        checkpoints = stack.enter_context(CheckpointFolder(job.save, job, corpus.size, tell)) if job.save else None
         if not torch.cuda.is_available():
             from .integrations.megatron.cpu import emulate_cuda
 
             emulate_cuda()
-        from .integrations.megatron.trainer import run
+        from .integrations.megatron.trainer import parallel_groups, run
 
-        yield from run(job, corpus)
+        with parallel_groups(job):
+            yield from run(job, corpus, checkpoints)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,16 +15,23 @@ cpu_ranks = pytest.mark.skipif(
 )
 
 
+def environment(gpu=True):
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    variables["GLOO_SOCKET_IFNAME"] = "lo"
+    return variables if gpu else variables | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
 def python(*arguments, cwd=ROOT, ranks=None, gpu=True):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment["GLOO_SOCKET_IFNAME"] = "lo"
-    if not gpu:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
     torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"] if ranks else []
     command = [sys.executable, *launch, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, cwd=cwd, env=environment(gpu), capture_output=True, text=True, timeout=600)
 
 
 def succeeds(*arguments, **options):

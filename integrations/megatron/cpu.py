@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .patching import wrap
+
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros", "zeros_like")
 
@@ -35,6 +37,26 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*args, **kwargs)
 
     return create
+
+
+def _all_gather(
+    original: Callable[..., Any], outputs: list[torch.Tensor], own: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """gloo gathers equal shapes only, and expert tensor parallelism gathers each rank's share of the tokens."""
+    if len({output.shape for output in outputs}) == 1:
+        return original(outputs, own, *args, **kwargs)
+    padded = own.new_zeros(len(outputs) + 1, max(map(len, outputs)), *own.shape[1:])
+    padded[-1, : len(own)] = own
+    original(list(padded[:-1]), padded[-1], *args, **kwargs)
+    for output, received in zip(outputs, padded, strict=False):
+        output.copy_(received[: len(output)])
+
+
+def _reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], group: Any = None) -> None:
+    """Likewise for the way back."""
+    total = torch.cat(inputs)
+    torch.distributed.all_reduce(total, group=group)
+    output.copy_(total.split([len(piece) for piece in inputs])[torch.distributed.get_rank(group)])
 
 
 def _replace(owner: object, **attributes: object) -> None:
@@ -66,6 +88,9 @@ def emulate_cuda() -> None:
     )
     _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
+
+    wrap(torch.distributed, "all_gather", _all_gather)
+    _replace(torch.distributed, reduce_scatter=_reduce_scatter)
 
     def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # The optimizers recognize parameters by these names.

@@ -1,7 +1,9 @@
 """Train a job's GPT with megatron-core: its DDP, its distributed optimizer and its schedules."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +21,13 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
-from ...training.corpus import VOCABULARY, Corpus
-from ...training.job import Job, JobError
+from ...training.checkpoints import Checkpoint, CheckpointFolder
+from ...training.corpus import Corpus
+from ...training.job import VOCABULARY, Job, JobError
 from ...training.report import Step
 from . import enable
 from .attention import CausalAttention
+from .state import load_state, save_state
 
 ACTIVATION_FIELDS: dict[str, dict[str, Any]] = {
     "swiglu": {"activation_func": F.silu, "gated_linear_unit": True},
@@ -39,8 +43,24 @@ ACTIVATION_FIELDS: dict[str, dict[str, Any]] = {
 }
 
 
+def parallel_sizes(job: Job) -> dict[str, Any]:
+    """By the names that Megatron's config and its process groups both use."""
+    sizes = {key: value for key, value in job if key.endswith("_parallel_size")}
+    if job.virtual_pipeline_model_parallel_size == 1:
+        sizes["virtual_pipeline_model_parallel_size"] = None
+    return sizes
+
+
+@contextlib.contextmanager
+def parallel_groups(job: Job) -> Iterator[None]:
+    parallel_state.initialize_model_parallel(**parallel_sizes(job))
+    yield
+    parallel_state.destroy_model_parallel()
+
+
 def make_config(job: Job) -> TransformerConfig:
     with_te = job.transformer_impl == "transformer_engine"
+    interleaved = job.virtual_pipeline_model_parallel_size > 1
     config = TransformerConfig(
         num_layers=job.num_layers,
         hidden_size=job.hidden_size,
@@ -55,15 +75,20 @@ def make_config(job: Job) -> TransformerConfig:
         moe_router_pre_softmax=job.moe_router_topk == 1,  # A softmax over one choice would have no gradient.
         moe_router_dtype="fp32",
         moe_aux_loss_coeff=job.moe_aux_loss_coeff,
-        moe_token_dispatcher_type="alltoall",
+        moe_token_dispatcher_type=job.moe_token_dispatcher_type,
         moe_grouped_gemm=with_te,
         moe_permute_fusion=with_te,
         gradient_accumulation_fusion=False,  # The output layer would need apex.
         transformer_impl=job.transformer_impl,
-        expert_model_parallel_size=job.expert_model_parallel_size,
+        sequence_parallel=job.tensor_model_parallel_size > 1,
+        # Two interleaved stages send each other two tensors at once, which one batch of transfers could swap.
+        overlap_p2p_comm=interleaved,
+        batch_p2p_comm=not interleaved,
         bf16=True,
         params_dtype=torch.bfloat16,
+        pipeline_dtype=torch.bfloat16,
         finalize_model_grads_func=finalize_model_grads,
+        **parallel_sizes(job),
         **ACTIVATION_FIELDS[job.activation],
     )
     config.moe_fp8 = None if job.moe_fp8 == "off" else job.moe_fp8
@@ -79,7 +104,8 @@ def mend_stock_bias(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-def build_gpt(config: TransformerConfig, seq_length: int) -> GPTModel:
+def build_gpt(config: TransformerConfig, seq_length: int, chunk: int | None = None) -> GPTModel:
+    """This rank's pipeline stage or, in an interleaved pipeline, one chunk of it."""
     enable()
     experts = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
     if config.transformer_impl == "local":
@@ -89,7 +115,11 @@ def build_gpt(config: TransformerConfig, seq_length: int) -> GPTModel:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**experts)
     else:
         raise JobError("transformer_impl is transformer_engine, but Transformer Engine is not installed.")
-    return mend_stock_bias(GPTModel(config, spec, VOCABULARY, seq_length, position_embedding_type="rope").cuda())
+    first = parallel_state.is_pipeline_first_stage(ignore_virtual=chunk is None, vp_stage=chunk)
+    last = parallel_state.is_pipeline_last_stage(ignore_virtual=chunk is None, vp_stage=chunk)
+    place = {"pre_process": first, "post_process": last, "vp_stage": chunk}
+    model = GPTModel(config, spec, VOCABULARY, seq_length, position_embedding_type="rope", **place)
+    return mend_stock_bias(model.cuda())
 
 
 def _forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
@@ -106,17 +136,24 @@ class Trainer:
 
     def __init__(self, job: Job, corpus: Corpus, config: TransformerConfig | None = None) -> None:
         self.job, self.corpus, config = job, corpus, config or make_config(job)
-        torch.manual_seed(job.seed)
-        tensor_parallel.model_parallel_cuda_manual_seed(job.seed)
+        # With one seed, all stages would start with the same layers. Megatron adds less than this for other ranks.
+        seed = job.seed + 1_000_000 * parallel_state.get_pipeline_model_parallel_rank()
+        torch.manual_seed(seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=True,
             overlap_grad_reduce=job.overlap_grad_reduce,
+            overlap_param_gather=job.overlap_param_gather,
             delay_wgrad_compute=config.delay_wgrad_compute,
         )
-        self.model = DistributedDataParallel(config, ddp, Float16Module(config, build_gpt(config, job.seq_length)))
+        interleaved = config.virtual_pipeline_model_parallel_size
+        self.chunks = [
+            DistributedDataParallel(config, ddp, Float16Module(config, build_gpt(config, job.seq_length, chunk)))
+            for chunk in (range(interleaved) if interleaved else [None])
+        ]
         if job.overlap_grad_reduce:
-            config.no_sync_func = self.model.no_sync
+            config.no_sync_func = [chunk.no_sync for chunk in self.chunks] if interleaved else self.chunks[0].no_sync
         settings = OptimizerConfig(
             lr=job.lr,
             min_lr=job.lr / 10,
@@ -126,8 +163,9 @@ class Trainer:
             bf16=True,
             params_dtype=torch.bfloat16,
             use_distributed_optimizer=True,
+            overlap_param_gather=job.overlap_param_gather,
         )
-        self.optimizer = get_megatron_optimizer(settings, [self.model])
+        self.optimizer = get_megatron_optimizer(settings, self.chunks)
         # Megatron wants the warm-up to end before the decay does.
         warmup, decay = job.warmup_steps, max(job.steps, job.warmup_steps + 1)
         self.scheduler = OptimizerParamScheduler(
@@ -137,15 +175,17 @@ class Trainer:
         )  # fmt: skip
 
     def step(self, number: int) -> Step:
-        job, ranks = self.job, torch.distributed.get_world_size()
+        """A step's sequences follow from the seed and its number, however the ranks share them."""
+        job, replicas = self.job, parallel_state.get_data_parallel_world_size()
         shape = (job.micro_batches, job.micro_batch_size, job.seq_length + 1)
-        batches = self.corpus.sample(shape, seed=(job.seed, number, torch.distributed.get_rank())).cuda()
-        self.model.zero_grad_buffer()
+        batches = self.corpus.sample(shape, (job.seed, number), parallel_state.get_data_parallel_rank()).cuda()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         losses = get_forward_backward_func()(
             forward_step_func=_forward_step,
-            data_iterator=iter(batches),
-            model=[self.model],
+            data_iterator=[iter(batches) for _ in self.chunks],
+            model=self.chunks,
             num_microbatches=job.micro_batches,
             seq_length=job.seq_length,
             micro_batch_size=job.micro_batch_size,
@@ -153,16 +193,35 @@ class Trainer:
         )
         self.scheduler.step(1)
         _, grad_norm, _ = self.optimizer.step()
-        loss = torch.stack(losses).mean() / ranks
+        # Only the last stage has losses, and its tensor-parallel ranks have the same ones.
+        loss = torch.stack(losses).mean() if losses else torch.zeros((), device=batches.device)
+        loss /= replicas * job.tensor_model_parallel_size
         torch.distributed.all_reduce(loss)
-        return Step(number, loss.item(), float(grad_norm), ranks * batches[..., 1:].numel())
+        return Step(number, loss.item(), float(grad_norm), replicas * batches[..., 1:].numel())
+
+    def save(self, folder: Path) -> None:
+        save_state(folder, self.chunks, self.optimizer)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """The step's number is all there is to the schedule and to the position in the data."""
+        load_state(checkpoint, self.chunks, self.optimizer)
+        self.scheduler.step(checkpoint.step - self.scheduler.num_steps)
 
 
-def run(job: Job, corpus: Corpus) -> Iterator[Step]:
-    parallel_state.initialize_model_parallel(expert_model_parallel_size=job.expert_model_parallel_size)
+def run(job: Job, corpus: Corpus, checkpoints: CheckpointFolder | None = None) -> Iterator[Step]:
+    """The steps that are left to do. Megatron's process groups must exist."""
+    newest = checkpoints.newest() if checkpoints else None
+    numbers = range(newest.step + 1 if newest else 1, job.steps + 1)
+    if not numbers:
+        return
     trainer = Trainer(job, corpus)
-    for number in range(1, job.steps + 1):
+    if newest:
+        trainer.resume(newest)
+    for number in numbers:
         step = trainer.step(number)
         if not math.isfinite(step.loss + step.grad_norm):
             raise JobError(f"Step {number} has loss {step.loss} and gradient norm {step.grad_norm}. Is lr too high?")
         yield step
+        if checkpoints and checkpoints.is_due(number):
+            with checkpoints.writing(number) as folder:
+                trainer.save(folder)

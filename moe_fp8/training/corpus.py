@@ -11,7 +11,6 @@ import torch
 
 from .job import JobError
 
-VOCABULARY = 256
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
 
@@ -62,7 +61,11 @@ class Corpus:
             start, length = start + len(pieces[-1]), length - len(pieces[-1])
         return np.concatenate(pieces)
 
-    def sample(self, shape: tuple[int, ...], seed: tuple[int, ...]) -> torch.Tensor:
-        """Tokens whose last dimension is a random stretch of the text. They depend on the seed alone."""
-        starts = np.random.default_rng(seed).integers(self.size - shape[-1] + 1, size=math.prod(shape[:-1]))
+    def sample(self, shape: tuple[int, ...], seed: tuple[int, ...], part: int = 0) -> torch.Tensor:
+        """Tokens whose last dimension is a random stretch of the text.
+
+        A seed stands for one series of stretches, and parts 0, 1 and so on follow each other in it.
+        """
+        count = math.prod(shape[:-1])
+        starts = np.random.default_rng(seed).integers(self.size - shape[-1] + 1, size=(part + 1) * count)[-count:]
         return torch.from_numpy(np.stack([self.read(int(start), shape[-1]) for start in starts])).long().view(shape)

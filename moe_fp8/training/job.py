@@ -1,6 +1,7 @@
 """A training job: a YAML file, and `key=value` overrides."""
 
 import difflib
+import math
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -17,11 +18,25 @@ from ..recipes import RECIPES
 Count = Annotated[int, Field(ge=1)]
 Width = Annotated[int, Field(ge=1, multiple_of=WIDTH_MULTIPLE)]
 NonNegative = Annotated[float, Field(ge=0)]
+VOCABULARY = 256  # A token is a byte.
+# A run cannot go on from a checkpoint in which these differ.
+MODEL_KEYS = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_experts",
+    "moe_ffn_hidden_size",
+    "moe_router_topk",
+    "activation",
+    "bias",
+    "transformer_impl",
+)
+_PATH_KEYS = ("data", "log", "save")
 _NULL = ("null", "~")
 _OFF = ("off", "false", "no", "none", *_NULL)
 
 
-class JobError(Exception):
+class JobError(ValueError):
     """A mistake in a job, with a message for the person who wrote it."""
 
 
@@ -53,22 +68,46 @@ class Job(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
 
     expert_model_parallel_size: Count = 1
+    expert_tensor_parallel_size: Count = 1
+    tensor_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: Count = 1
+    virtual_pipeline_model_parallel_size: Count = 1
+    moe_token_dispatcher_type: Literal["alltoall", "allgather"] = "alltoall"
     overlap_grad_reduce: bool = False
+    overlap_param_gather: bool = False
+
     log: Path | None = None
+    save: Path | None = None
+    save_interval: Count = 100
+    keep_checkpoints: Annotated[int, Field(ge=0)] = 0
 
     @property
     def uses_fp8(self) -> bool:
         return self.moe_fp8 in RECIPES and any(RECIPES[self.moe_fp8].formats)
 
+    def data_parallel_size(self, ranks: int) -> int:
+        """Dense layers and experts each spread over all ranks in a grid of their own."""
+        stages = "pipeline_model_parallel_size"
+        self._require_divisor(["tensor_model_parallel_size", stages], "the number of ranks", ranks)
+        experts = ["expert_model_parallel_size", "expert_tensor_parallel_size", stages]
+        self._require_divisor(experts, "the number of ranks", ranks)
+        return ranks // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+
+    def _require_divisor(self, keys: list[str], name: str, value: int) -> None:
+        sizes = {key: getattr(self, key) for key in keys if getattr(self, key) > 1}
+        if value % math.prod(sizes.values()):
+            given = " × ".join(map(str, sizes.values()))
+            raise JobError(f"{' × '.join(sizes)} must divide {name}, which is {value}. The job has {given}.")
+
     @field_validator("*", mode="before")
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         name = info.field_name or ""
-        if name in ("data", "log") and (value == "" or (isinstance(value, list) and "" in value)):
+        if name in _PATH_KEYS and (value == "" or (isinstance(value, list) and "" in value)):
             raise ValueError("a path cannot be empty")  # It would stand for the working directory.
         if not isinstance(value, str):
             return value
-        if name in ("data", "log"):
+        if name in _PATH_KEYS:
             return cls.model_fields[name].default if value.lower() in _NULL else [value] if name == "data" else value
         if cls.model_fields[name].annotation is int and "e" in value.lower():
             return float(value)
@@ -87,8 +126,29 @@ class Job(BaseModel):
             raise ValueError("hidden_size / num_attention_heads must be an even number, for the rotary embedding")
         if self.moe_router_topk > self.num_experts:
             raise ValueError(f"moe_router_topk ({self.moe_router_topk}) exceeds num_experts ({self.num_experts})")
-        if self.num_experts % self.expert_model_parallel_size:
-            raise ValueError(f"expert_model_parallel_size must divide num_experts ({self.num_experts})")
+        for key in ("save_interval", "keep_checkpoints"):
+            if self.save is None and getattr(self, key) != Job.model_fields[key].default:
+                raise ValueError(f"{key} needs save, the folder for the checkpoints")
+        return self
+
+    @model_validator(mode="after")
+    def _possible_layout(self) -> "Job":
+        self._require_divisor(["expert_model_parallel_size"], "num_experts", self.num_experts)
+        widths = self.moe_ffn_hidden_size // WIDTH_MULTIPLE
+        self._require_divisor(["expert_tensor_parallel_size"], f"moe_ffn_hidden_size / {WIDTH_MULTIPLE}", widths)
+        for key in ("num_attention_heads", "seq_length"):
+            self._require_divisor(["tensor_model_parallel_size"], key, getattr(self, key))
+        self._require_divisor(["tensor_model_parallel_size"], "the vocabulary", VOCABULARY)
+        chunks = ["pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"]
+        self._require_divisor(chunks, "num_layers", self.num_layers)
+        if self.virtual_pipeline_model_parallel_size > 1:
+            if self.pipeline_model_parallel_size == 1:
+                raise ValueError("virtual_pipeline_model_parallel_size needs a pipeline_model_parallel_size above 1")
+            self._require_divisor(chunks[:1], "an interleaved pipeline's micro_batches", self.micro_batches)
+        if self.bias and self.expert_tensor_parallel_size > 1:
+            raise ValueError("Megatron cannot combine bias with an expert_tensor_parallel_size above 1")
+        if self.overlap_param_gather and not self.overlap_grad_reduce:
+            raise ValueError("overlap_param_gather needs overlap_grad_reduce")
         return self
 
 

@@ -56,11 +56,13 @@ def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console) -> 
             record = step._asdict() | {"tokens_per_second": round(rate), "peak_memory_mib": round(peak)}
             print(json.dumps(record), file=log)
             status = f"loss {step.loss:.4f}  {rate:,.0f} tokens/s  peak {peak:,.0f} MiB"
-            progress.update(bar, advance=1, description=status)
+            progress.update(bar, completed=step.step, description=status)
             # A file or a pipe shows no bar.
-            if not console.is_terminal and (step.step == 1 or step.step % math.ceil(total / 10) == 0):
+            if not console.is_terminal and (len(losses) == 1 or step.step % math.ceil(total / 10) == 0):
                 console.print(f"step {step.step}/{total}  {status}")
 
+    if not losses:  # The job had been finished before.
+        return
     last_tenth = losses[-math.ceil(total / 10) :]
     summary = Table(show_header=False, box=None)
     summary.add_row(

@@ -11,6 +11,13 @@ from megatron.core import parallel_state, tensor_parallel
 
 from moe_fp8.integrations.megatron import enable
 
+try:
+    from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker as forget_router_losses
+except ImportError:
+    from megatron.core.transformer.moe.moe_utils import get_moe_layer_wise_logging_tracker
+
+    forget_router_losses = get_moe_layer_wise_logging_tracker().clear
+
 
 @pytest.fixture(scope="session", autouse=True)
 def one_rank():
@@ -24,3 +31,4 @@ def one_rank():
 @pytest.fixture(autouse=True)
 def seeded(one_rank):
     tensor_parallel.model_parallel_cuda_manual_seed(0)
+    forget_router_losses()  # Their table keeps the size of the first model that ran.

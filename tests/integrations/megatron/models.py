@@ -50,9 +50,13 @@ def moe_layer(recipe, impl="local", **fields):
     return mend_stock_bias(layer.cuda())
 
 
-def trainer(recipe, config_fields=None, **fields):
+def small_job(recipe, **fields):
     sizes = {"hidden_size": 64, "moe_ffn_hidden_size": 64, "seq_length": 32, "micro_batch_size": 2, "micro_batches": 3}
-    job = Job(moe_fp8=recipe, warmup_steps=0, **sizes | fields)
+    return Job(moe_fp8=recipe, **{"warmup_steps": 0} | sizes | fields)
+
+
+def trainer(recipe, config_fields=None, **fields):
+    job = small_job(recipe, **fields)
     config = make_config(job)
     vars(config).update(config_fields or {})
     return Trainer(job, CORPUS, config)

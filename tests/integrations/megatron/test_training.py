@@ -18,7 +18,7 @@ def experts_of(model):
 
 
 def gradients(run):
-    return {name: parameter.main_grad.clone() for name, parameter in by_grouped_name(run.model).items()}
+    return {name: parameter.main_grad.clone() for name, parameter in by_grouped_name(run.chunks[0]).items()}
 
 
 @pytest.mark.parametrize("impl", SPECS)
@@ -31,7 +31,7 @@ def test_three_steps_with_bias_and_weight_decay_match_stock(impl):
         return [(group["wd_mult"], sorted(p.numel() for p in group["params"])) for group in run.optimizer.param_groups]
 
     assert groups(ours) == groups(stock)
-    start = {name: parameter.detach().float() for name, parameter in by_grouped_name(stock.model).items()}
+    start = {name: parameter.detach().float() for name, parameter in by_grouped_name(stock.chunks[0]).items()}
     for number in (1, 2, 3):
         mine, theirs = ours.step(number), stock.step(number)
         assert mine.loss == pytest.approx(theirs.loss, rel=1e-3)
@@ -39,7 +39,7 @@ def test_three_steps_with_bias_and_weight_decay_match_stock(impl):
     moved = [
         {
             name: parameter.float() - start[name]
-            for name, parameter in by_grouped_name(run.model).items()
+            for name, parameter in by_grouped_name(run.chunks[0]).items()
             if "experts" in name
         }
         for run in (ours, stock)
@@ -53,7 +53,7 @@ def test_three_steps_with_bias_and_weight_decay_match_stock(impl):
 def test_each_micro_batch_is_counted_once(overlap, delayed, monkeypatch):
     fields = {"bias": True, "moe_router_topk": 4, "lr": 1e-9, "overlap_grad_reduce": overlap}
     ours, stock = trainer("bf16", {"delay_wgrad_compute": delayed}, **fields), trainer("off", **fields)
-    calls = count_calls(monkeypatch, experts_of(ours.model)[0], "gemm", "weight_gradient")
+    calls = count_calls(monkeypatch, experts_of(ours.chunks[0])[0], "gemm", "weight_gradient")
     if delayed:  # Stand in for the overlapped schedule, which needs several GPUs.
         backward = torch.autograd.backward
 
@@ -61,7 +61,7 @@ def test_each_micro_batch_is_counted_once(overlap, delayed, monkeypatch):
             before = len(calls)
             backward(*args, **kwargs)
             assert len(calls) == before
-            for experts in experts_of(ours.model):
+            for experts in experts_of(ours.chunks[0]):
                 experts.backward_dw()
 
         monkeypatch.setattr(torch.autograd, "backward", backward_then_weights)
@@ -78,20 +78,20 @@ def test_each_micro_batch_is_counted_once(overlap, delayed, monkeypatch):
 def test_weights_are_quantized_once_a_step(fields, launches, monkeypatch):
     """Two layers of two projections, and three micro-batches."""
     run = trainer("blockwise", fields)
-    calls = count_calls(monkeypatch, experts_of(run.model)[0], "passes", "quantize_weights")
+    calls = count_calls(monkeypatch, experts_of(run.chunks[0])[0], "passes", "quantize_weights")
     for number in (1, 2):
         run.step(number)
         assert len(calls) == launches * number
-    assert not any(experts.weight_cache.entries for experts in experts_of(run.model))
+    assert not any(experts.weight_cache.entries for experts in experts_of(run.chunks[0]))
 
 
 def test_loading_weights_between_two_forwards_takes_effect():
     run, other = trainer("blockwise"), trainer("blockwise", seed=7)
-    gpt, tokens = run.model.module.module, torch.arange(32)[None].cuda()
+    gpt, tokens = run.chunks[0].module.module, torch.arange(32)[None].cuda()
     run.step(1)
     before = gpt(tokens, None, None)
-    gpt.load_state_dict(other.model.module.module.state_dict())
-    assert torch.equal(gpt(tokens, None, None), other.model.module.module(tokens, None, None))
+    gpt.load_state_dict(other.chunks[0].module.module.state_dict())
+    assert torch.equal(gpt(tokens, None, None), other.chunks[0].module.module(tokens, None, None))
     assert not torch.equal(gpt(tokens, None, None), before)
     other.job = run.job
     assert run.step(2).loss == other.step(2).loss
@@ -124,8 +124,8 @@ def test_model_checkpoints_go_both_ways_between_stock_and_ours(impl, saved_by, t
     fields = {"bias": True, "transformer_impl": impl}
     source = trainer(saved_by, **fields)
     source.step(1)
-    source = source.model.module.module
-    target = trainer("off" if saved_by == "blockwise" else "blockwise", seed=7, **fields).model.module.module
+    source = source.chunks[0].module.module
+    target = trainer("off" if saved_by == "blockwise" else "blockwise", seed=7, **fields).chunks[0].module.module
     dist_checkpointing.save(source.sharded_state_dict(), str(tmp_path))
     target.load_state_dict(dist_checkpointing.load(target.sharded_state_dict(), str(tmp_path)))
     assert_close(by_grouped_name(target), by_grouped_name(source), 0)
@@ -137,7 +137,7 @@ def test_optimizer_state_is_never_loaded_in_another_parameter_order(format, save
     def optimizer_state(recipe, is_loading):
         run = trainer(recipe)
         run.step(1)
-        model_state, metadata = run.model.sharded_state_dict(), {"distrib_optim_sharding_type": format}
+        model_state, metadata = run.chunks[0].sharded_state_dict(), {"distrib_optim_sharding_type": format}
         return run.optimizer.sharded_state_dict(model_state, is_loading=is_loading, metadata=metadata)
 
     dist_checkpointing.save(optimizer_state(saved_by, False), str(tmp_path))
@@ -165,7 +165,7 @@ def test_a_model_with_nothing_to_convert_is_an_error():
 
 def test_setting_the_switch_too_late_is_an_error():
     run, layer = trainer("off"), moe_layer(None)
-    run.model.module.config.moe_fp8 = layer.config.moe_fp8 = "blockwise"
+    run.chunks[0].module.config.moe_fp8 = layer.config.moe_fp8 = "blockwise"
     with pytest.raises(RuntimeError, match="built before"):
         run.step(1)
     with pytest.raises(RuntimeError, match="set after this MoE layer was built"):

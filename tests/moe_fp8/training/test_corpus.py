@@ -25,6 +25,12 @@ def test_the_default_is_python_source_and_samples_follow_the_seed():
     assert not torch.equal(corpus.sample((2, 3, 9), (1, 2)), corpus.sample((2, 3, 9), (1, 3)))
 
 
+def test_ranks_share_out_the_sequences_that_one_rank_would_get():
+    corpus = Corpus([], 9)
+    parts = [corpus.sample((2, 3, 9), (1, 2), part) for part in range(3)]
+    assert torch.equal(torch.cat(parts), corpus.sample((6, 3, 9), (1, 2)))
+
+
 def test_a_file_larger_than_memory(tmp_path):
     with (tmp_path / "sparse").open("wb") as file:
         file.seek(2**40)

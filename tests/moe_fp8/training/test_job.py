@@ -44,7 +44,7 @@ def test_ways_to_write_off(tmp_path, off):
 
 
 def test_null_paths_are_the_defaults(tmp_path):
-    assert load(tmp_path, "data: ~\nlog: null") == Job()
+    assert load(tmp_path, "data: ~\nlog: null\nsave: NULL") == Job()
 
 
 def test_overrides(tmp_path):
@@ -75,6 +75,14 @@ def test_overrides(tmp_path):
         ("moe_router_topk: 5", [], r"moe_router_topk \(5\) exceeds num_experts \(4\)"),
         ("num_attention_heads: 3", [], "num_attention_heads"),
         ("expert_model_parallel_size: 3", [], "expert_model_parallel_size must divide num_experts"),
+        ("expert_tensor_parallel_size: 3", [], "expert_tensor_parallel_size must divide moe_ffn_hidden_size / 16"),
+        ("expert_tensor_parallel_size: 2", ["bias=true"], "bias with an expert_tensor_parallel_size"),
+        ("tensor_model_parallel_size: 2", ["seq_length=9"], "tensor_model_parallel_size must divide seq_length"),
+        ("pipeline_model_parallel_size: 3", [], "pipeline_model_parallel_size must divide num_layers"),
+        ("virtual_pipeline_model_parallel_size: 2", [], "needs a pipeline_model_parallel_size above 1"),
+        ("overlap_param_gather: true", [], "overlap_param_gather needs overlap_grad_reduce"),
+        ("save_interval: 5", [], "save_interval needs save"),
+        ("save:", [], "save = '': a path cannot be empty"),
         ("steps: 1\nsteps: 2", [], 'duplicate key "steps"'),
         ("steps: [1", [], "Cannot read .*job.yaml"),
         ("steps=1", [], "must hold `key: value` lines"),

@@ -55,11 +55,17 @@ def _torch_adam(optimizer: DistributedOptimizer) -> torch.optim.Optimizer | None
 
 def _create_adam_state(original: Callable[..., Any], optimizer: DistributedOptimizer) -> Any:
     """Megatron asserts that there is a step count, even in a new optimizer that is about to be loaded."""
-    if (adam := _torch_adam(optimizer)) and not adam.state:
-        for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            adam.state[parameter] = {"step": torch.tensor(0.0), **moments}
-    return original(optimizer)
+    adam = _torch_adam(optimizer)
+    if adam is None or adam.state:
+        return original(optimizer)
+    for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
+        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        adam.state[parameter] = {"step": torch.tensor(0.0), **moments}
+    with contextlib.ExitStack() as restore:
+        if not adam.state:  # This rank's share of the buffers is all padding. The count that is saved is another's.
+            restore.callback(setattr, adam, "state", adam.state)
+            vars(adam)["state"] = {"padding": {"step": torch.tensor(0.0)}}
+        return original(optimizer)
 
 
 def _separate_steps(original: Callable[..., None], optimizer: DistributedOptimizer, *args: Any, **kwargs: Any) -> None:

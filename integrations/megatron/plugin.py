@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer import TransformerConfig
@@ -20,6 +21,8 @@ from ...backends import select_backend
 from ...weight_cache import reuse_weights
 from .experts import MegatronExperts, SequentiallyInitializedExperts
 from .fallbacks import mend_fallbacks
+from .kernel_cache import separate_nodes
+from .names import accept_other_names, mend_names
 from .optimizer import mend_optimizer
 from .patching import announce, wrap
 from .settings import caches_weights, chosen_recipe, recipe_of_layer
@@ -40,8 +43,13 @@ def install(recipe: str | None = None) -> None:
         wrap(GPTModel, "__init__", _build_model)
         for schedule in _SCHEDULES:
             wrap(schedules, f"forward_backward_{schedule}", _run_schedule)
+        for wrapper in _BaseDataParallel.__subclasses__():
+            if "FullySharded" in wrapper.__name__:
+                wrap(wrapper, "__init__", _refuse_fsdp)
         mend_optimizer()
+        mend_names()
         mend_fallbacks()
+        separate_nodes()
     if recipe is not None:
         TransformerConfig.moe_fp8 = recipe
 
@@ -53,6 +61,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     if chosen_recipe(call.arguments["config"]) is None:
         original(*call.args, **call.kwargs)
         layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
+        accept_other_names(layer.experts)
         return
     submodules = call.arguments["submodules"] = copy.copy(call.arguments["submodules"])
     # A ModuleSpec in 0.16.1, and a partial later.
@@ -64,6 +73,9 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     submodules.experts = MegatronExperts if stock.__name__ == "TEGroupedMLP" else SequentiallyInitializedExperts
     original(*call.args, **call.kwargs)
     layer.experts.recipe = recipe_of_layer(layer)
+    accept_other_names(layer.experts)
+    if layer.config.overlap_moe_expert_parallel_comm:
+        layer.experts.register_forward_pre_hook(_keep_input)
     took_effect = True
 
 
@@ -73,9 +85,28 @@ def _set_layer_number(original: Callable[..., None], layer: MoELayer, layer_numb
         layer.experts.recipe = recipe_of_layer(layer)
 
 
+def _keep_input(experts: MegatronExperts, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The overlapped schedule frees the dispatched tokens after forward, trusting that backward reads a copy.
+
+    There is none if the recipe does not quantize them and the dispatcher does not sort them.
+    """
+    sorted_anew = experts.num_local_experts > 1 and experts.config.moe_token_dispatcher_type != "flex"
+    return inputs if sorted_anew or any(experts.recipe.formats) else (inputs[0].clone(), *inputs[1:])
+
+
 def _refuse_late_switch(config: TransformerConfig, *_: object) -> None:
     if chosen_recipe(config) is not None:
         raise RuntimeError("moe_fp8 was set after this MoE layer was built. Set it before building the model.")
+
+
+def _refuse_fsdp(original: Callable[..., None], wrapper: nn.Module, *args: Any, **kwargs: Any) -> None:
+    model = inspect.signature(original).bind(wrapper, *args, **kwargs).arguments["module"]
+    if any(isinstance(module, MegatronExperts) for module in model.modules()):
+        raise ValueError(
+            f"moe_fp8 cannot be combined with {type(wrapper).__name__} (--use-megatron-fsdp, --use-torch-fsdp2): the "
+            "kernels read whole local weights. Use the distributed optimizer."
+        )
+    original(wrapper, *args, **kwargs)
 
 
 def _build_model(original: Callable[..., None], model: GPTModel, *args: Any, **kwargs: Any) -> None:
@@ -109,6 +140,8 @@ def _check_model(model: nn.Module) -> None:
         for recipe, count in recipes.items()
     ]
     announce("; ".join(uses) or "this pipeline stage has no MoE layers")
+    if config.fp8_param:
+        announce(f"fp8_param does not cover the experts: they stay in {config.params_dtype}, with no weight cache")
 
 
 def _run_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from moe_fp8.cli import app
 
-from ..programs import cpu_ranks, python, succeeds
+from ..programs import python, succeeds
 
 
 def read_log(path):
@@ -23,19 +23,6 @@ def test_the_built_in_job_learns(tmp_path):
     assert min(steps[-1]["tokens_per_second"], steps[-1]["peak_memory_mib"]) > 0
     assert ("with FP8 emulated" in done.stdout) != torch.cuda.is_available()
     assert done.stderr.count("moe-fp8: 2 MoE layers use blockwise on") == 1
-
-
-@cpu_ranks
-def test_two_ranks_with_expert_parallelism_match_stock(tmp_path):
-    (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 50)
-    (tmp_path / "job.yaml").write_text("data: text\nsteps: 3\nexpert_model_parallel_size: 2\noverlap_grad_reduce: true")
-    for recipe in ("blockwise", "off"):
-        arguments = "job.yaml", f"moe_fp8={recipe}", f"log={recipe}"
-        succeeds("-m", "moe_fp8", "train", *arguments, cwd=tmp_path, ranks=2, gpu=False)
-    for ours, stock in zip(read_log(tmp_path / "blockwise")[1], read_log(tmp_path / "off")[1], strict=True):
-        assert ours["tokens"] == 2 * 2 * 4 * 128
-        assert ours["loss"] == pytest.approx(stock["loss"], rel=5e-3)
-        assert ours["grad_norm"] == pytest.approx(stock["grad_norm"], rel=3e-2)
 
 
 def test_a_diverging_job_stops_and_leaves_a_valid_log(tmp_path):

@@ -7,6 +7,7 @@ from megatron.core import tensor_parallel
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 
 from moe_fp8.integrations.megatron.trainer import Trainer, make_config, mend_stock_bias
@@ -60,6 +61,14 @@ def trainer(recipe, config_fields=None, **fields):
     config = make_config(job)
     vars(config).update(config_fields or {})
     return Trainer(job, CORPUS, config)
+
+
+def experts_of(model):
+    return [layer.experts for layer in model.modules() if isinstance(layer, MoELayer)]
+
+
+def gradients(run):
+    return {name: parameter.main_grad.clone() for name, parameter in by_grouped_name(run.chunks[0]).items()}
 
 
 def by_grouped_name(module):

@@ -37,6 +37,10 @@ class OptimizedLayer:
     def weights(self):
         return {name: parameter.detach().clone() for name, parameter in by_grouped_name(self.layer).items()}
 
+    def adam_states(self):
+        groups = [(part.optimizer, group) for part in self.optimizer.chained_optimizers for group in part.param_groups]
+        return [adam.state[parameter] for adam, group in groups for parameter in group["params"]]
+
     def state(self, **options):
         model = self.layer.sharded_state_dict()
         return {

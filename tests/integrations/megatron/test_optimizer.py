@@ -1,5 +1,6 @@
 """Optimizer state comes back as it was saved, for callers of Megatron's own functions."""
 
+import multiprocessing
 import tarfile
 from pathlib import Path
 
@@ -31,6 +32,11 @@ def test_formats_that_store_by_name_cross_the_switch(format, recipes, tmp_path):
     assert_close(second.load(tmp_path).steps(3).weights(), first.weights(), 0)
 
 
+def test_saving_leaves_no_process_behind(tmp_path):
+    OptimizedLayer("blockwise", None).steps(1).save(tmp_path)
+    assert not multiprocessing.active_children()
+
+
 def test_saving_needs_no_psutil(monkeypatch):
     writer = pytest.importorskip("megatron.core.dist_checkpointing.strategies.filesystem_async")
     monkeypatch.setattr(writer, "HAVE_PSUTIL", False)
@@ -55,3 +61,16 @@ def test_stored_samples_of_the_parameter_order_keys_load(format, tmp_path):
 
 def zeros(tensor):
     tensor.data.zero_()
+
+
+@pytest.mark.parametrize("format", ["dp_zero_gather_scatter", None])
+@pytest.mark.parametrize("recipes", [("blockwise", None), (None, "blockwise")])
+def test_plain_weights_cross_the_switch_and_their_optimizer_state_is_refused(format, recipes):
+    saved, other, same = (OptimizedLayer(recipe, format, add_bias_linear=True) for recipe in (*recipes, recipes[0]))
+    weights, state = saved.steps(1).layer.state_dict(), saved.optimizer.state_dict()
+    for run in (other, same):
+        run.layer.load_state_dict(weights)
+        assert_close(run.weights(), saved.weights(), 0)
+    same.optimizer.load_state_dict(state)
+    with pytest.raises(ValueError, match="another parameter order"):
+        other.optimizer.load_state_dict(state)

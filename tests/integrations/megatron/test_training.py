@@ -10,15 +10,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from moe_fp8.integrations.megatron.trainer import build_gpt
 
 from ...reference import assert_close, count_calls
-from .models import SPECS, by_grouped_name, layer_config, moe_layer, trainer
-
-
-def experts_of(model):
-    return [layer.experts for layer in model.modules() if isinstance(layer, MoELayer)]
-
-
-def gradients(run):
-    return {name: parameter.main_grad.clone() for name, parameter in by_grouped_name(run.chunks[0]).items()}
+from .models import SPECS, by_grouped_name, experts_of, gradients, layer_config, moe_layer, trainer
 
 
 @pytest.mark.parametrize("impl", SPECS)

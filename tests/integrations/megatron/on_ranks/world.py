@@ -1,0 +1,27 @@
+"""What the tests know of the job that they run in."""
+
+import os
+from pathlib import Path
+
+import pytest
+from megatron.core import parallel_state
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+EP, ETP = "expert_model_parallel_size", "expert_tensor_parallel_size"
+TP, PP, CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
+
+
+def on(ranks):
+    return pytest.mark.skipif(ranks != RANKS, reason=f"for {ranks} ranks")
+
+
+def shared(name):
+    """A folder that all ranks see, and the jobs after theirs too."""
+    folder = Path(os.environ["SHARED_FOLDER"], name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def arrange(**sizes):
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(**sizes)

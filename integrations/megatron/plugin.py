@@ -91,7 +91,7 @@ def _keep_input(experts: MegatronExperts, inputs: tuple[Any, ...]) -> tuple[Any,
     There is none if the recipe does not quantize them and the dispatcher does not sort them.
     """
     sorted_anew = experts.num_local_experts > 1 and experts.config.moe_token_dispatcher_type != "flex"
-    return inputs if sorted_anew or any(experts.recipe.formats) else (inputs[0].clone(), *inputs[1:])
+    return inputs if sorted_anew or experts.recipe.rows is not None else (inputs[0].clone(), *inputs[1:])
 
 
 def _refuse_late_switch(config: TransformerConfig, *_: object) -> None:

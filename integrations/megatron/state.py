@@ -27,6 +27,9 @@ def save_state(folder: Path, chunks: Sequence[DistributedDataParallel], optimize
     state = _sharded_state(chunks, optimizer, is_loading=False) | {"rng": _generators()}
     with _explained(f"write {folder}"):
         dist_checkpointing.save(state, str(folder), content_metadata=_FORMAT)
+        # 0.21 keeps these values among the shards, and 0.16.1 loads no checkpoint that lacks them in a file.
+        if torch.distributed.get_rank() == 0 and not (folder / "common.pt").exists():
+            torch.save(dist_checkpointing.load_common_state_dict(str(folder)), folder / "common.pt")
 
 
 def load_state(checkpoint: Checkpoint, chunks: Sequence[DistributedDataParallel], optimizer: ChainedOptimizer) -> None:

@@ -83,7 +83,7 @@ class Job(BaseModel):
 
     @property
     def uses_fp8(self) -> bool:
-        return self.moe_fp8 in RECIPES and any(RECIPES[self.moe_fp8].formats)
+        return self.moe_fp8 in RECIPES and RECIPES[self.moe_fp8].rows is not None
 
     def data_parallel_size(self, ranks: int) -> int:
         """Dense layers and experts each spread over all ranks in a grid of their own."""

@@ -50,6 +50,10 @@ def test_a_finished_job_does_nothing(folder):
     assert "has reached step 5" in said
 
 
+def test_checkpoints_have_the_file_that_the_oldest_megatron_needs(folder):
+    assert "optimizer" in torch.load(folder / "step_0000005" / "common.pt")
+
+
 @pytest.mark.parametrize("damage", ["shortened", "deleted", "manifest"])
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(finished, folder, damage):
     file = folder / "step_0000005" / (MANIFEST if damage == "manifest" else "__0_0.distcp")

@@ -7,6 +7,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 
+from moe_fp8.backends import select_backend
 from moe_fp8.integrations.megatron.trainer import build_gpt
 
 from ...reference import assert_close, count_calls
@@ -147,7 +148,8 @@ def test_one_line_says_what_was_converted(capsys):
     assert [experts.recipe.name for experts in experts_of(model)] == ["blockwise"] * 3 + ["bf16"]
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("moe-fp8")]
     assert line.startswith("moe-fp8: 3 MoE layers use blockwise on ")
-    assert "; 1 MoE layer uses bf16 on torch._grouped_mm" in line
+    backend = select_backend(experts_of(model)[-1].recipe, next(model.parameters()).device)
+    assert line.endswith(f"; 1 MoE layer uses bf16 on {backend.name}")
 
 
 def test_a_model_with_nothing_to_convert_is_an_error():

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from moe_fp8.recipes import RECIPES
 from moe_fp8.training.job import Job, JobError, built_in_config, load_job
 
 CLEAN = "moe_fp8: bf16\nlr: 0.0001\nsteps: 1000\nbias: true\ndata: [Été.txt]\n"
@@ -70,7 +71,7 @@ def test_overrides(tmp_path):
         (CLEAN, ["log="], "log = '': a path cannot be empty"),
         ("lr: nan", [], "lr = .*finite"),
         ("hidden_size: 100", [], "hidden_size = .*multiple of 16"),
-        ("moe_fp8: blockwize", [], "moe_fp8 = 'blockwize': choose from: blockwise, bf16, off"),
+        ("moe_fp8: blockwize", [], f"moe_fp8 = 'blockwize': choose from: {', '.join(RECIPES)}, off"),
         ("moe_fp8:", [], "moe_fp8 = '': choose from"),
         ("moe_router_topk: 5", [], r"moe_router_topk \(5\) exceeds num_experts \(4\)"),
         ("num_attention_heads: 3", [], "num_attention_heads"),

@@ -61,6 +61,7 @@ def train(
 def _train(job: Job, name: str) -> None:
     corpus, (rank, ranks) = Corpus(job.data, job.seq_length + 1), rank_and_size()
     job.data_parallel_size(ranks)
+    allow_emulation(job.emulate_fp8)
     if importlib.util.find_spec("megatron") is None:
         raise JobError("Training needs megatron-core. Install moe-fp8 with its `megatron` extra.")
     if rank:

@@ -44,6 +44,7 @@ class Job(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     moe_fp8: str = "blockwise"
+    emulate_fp8: bool = False
 
     num_layers: Count = 2
     hidden_size: Width = 128

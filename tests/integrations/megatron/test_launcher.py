@@ -41,6 +41,11 @@ def test_the_flag_switches_the_experts_and_the_script_keeps_its_arguments(tmp_pa
     assert line in done.stderr
 
 
+def test_emulation_can_be_asked_for(tmp_path):
+    (tmp_path / "train.py").write_text("from moe_fp8 import backends; print(backends.support('blockwise', 'sm80'))")
+    assert "FP8 emulated" in succeeds(*LAUNCHER, tmp_path / "train.py", "--moe-fp8-emulate").stdout
+
+
 @pytest.mark.parametrize(
     ("script", "flag", "message"),
     [

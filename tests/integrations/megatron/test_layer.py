@@ -59,6 +59,19 @@ def test_fp8_layer_is_close_to_stock(impl, case):
     assert_close(ours, stock, TOLERANCE["blockwise"])
 
 
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "delayed", "mxfp8"])
+def test_other_recipes_are_close_to_stock(recipe):
+    layer = moe_layer(recipe)
+    assert layer.experts.recipe.name == recipe
+    assert_close(results(layer), results(moe_layer(None)), TOLERANCE[recipe])
+
+
+def test_a_gpu_without_fp8_is_refused_when_the_layer_is_built(monkeypatch):
+    monkeypatch.setattr("moe_fp8.backends.architecture", lambda device: "sm80")
+    with pytest.raises(RuntimeError, match="no FP8 tensor cores.*--moe-fp8-emulate"):
+        moe_layer("blockwise")
+
+
 def test_parameters_have_the_grouped_names_shapes_and_order():
     experts = moe_layer("blockwise", add_bias_linear=True).experts
     shapes = {"linear_fc1": (192, 64), "linear_fc2": (64, 96)}

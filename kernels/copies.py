@@ -173,6 +173,7 @@ def read_copy(
     COLUMNWISE: tl.constexpr,
     PARTS: tl.constexpr,
     T: tl.constexpr,
+    sources: tl.tensor,
 ) -> tl.tensor:
     """The FP32 tile that an operand stands for, or without `scales` its codes' own values."""
     RUN: tl.constexpr = T.run
@@ -183,10 +184,10 @@ def read_copy(
         offsets = tl.arange(0, 128)[:, None] * (128 // SPAN) + tl.arange(0, 128 // SPAN)[None, :]
         values = load_codes(slab + offsets, real_cols(place, T)[:, None]).T
     else:
-        pointers, inside = row_major(codes, place, part, SPAN, PARTS, T)
+        pointers, inside = row_major(codes, place, part, SPAN, PARTS, T, sources)
         values = load_codes(pointers, inside)
     if scales is not None:
-        slots, real = scale_slots(scales, place, part, FORMAT, COLUMNWISE, PARTS, T)
+        slots, real = scale_slots(scales, place, part, FORMAT, COLUMNWISE, PARTS, T, sources)
         values = times_blocks(values, scale_values(load_scales(slots, real)), COLUMNWISE, RUN)
     if tensor_scales is not None:
         values *= tl.load(tensor_scales + place.expert)

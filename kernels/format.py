@@ -58,6 +58,11 @@ class Format:
         return self.block == (None, None)
 
     @cached_property
+    def per_token(self) -> bool:
+        """Whether a row's codes and scales depend on no other row."""
+        return self.block[0] == 1 and not self.two_level
+
+    @cached_property
     def two_level(self) -> bool:
         """Whether a scale for the whole tensor multiplies those of the blocks."""
         return self.rule == "e4m3"

@@ -88,6 +88,14 @@ class Ragged(NamedTuple):
 
 Groups = Schedule | Even | Ragged
 
+
+class Routes(NamedTuple):
+    """Which token each row of a schedule stands for, and the other way round."""
+
+    sources: Tensor  # int32 [rows]
+    slots: Tensor  # int32 [tokens, k]: a row for each pair of a token and an expert.
+
+
 # The fields of a ragged member's record. The first eight hold how many runs of 1, 2, 4, ... 128 columns come before
 # it, and the next four how many rows, columns, slab rows and tiles.
 ROWS_BEFORE, COLS_BEFORE, SLAB_ROWS_BEFORE, TILES_BEFORE, HEIGHT, WIDTH, MEMBER, _FIELDS = range(8, 16)

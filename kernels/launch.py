@@ -109,10 +109,12 @@ def launch(
     inputs: tuple[object, ...],
     outs: Sequence[Copies],
     square: bool = False,
+    sources: Tensor | None = None,
 ) -> None:
     """Call `kernel(*inputs, the Targets and Formats of each of outs, *the arguments of locate)`.
 
-    `source` has the group's shape, in `parts`. `square` says that the inputs need tiles of 128 x 128.
+    `source` has the group's shape, in `parts`, or else `sources` pick the group's rows from it. `square` says that
+    the inputs need tiles of 128 x 128.
     """
     if isinstance(groups, Ragged):
         rows = size = width = 0
@@ -120,7 +122,7 @@ def launch(
     else:
         divisor = widest = width = source.shape[-1] // parts
         if isinstance(groups, Schedule):
-            rows, size = source.shape[0], groups.capacity
+            rows, size = (source if sources is None else sources).shape[0], groups.capacity
         else:
             rows, size = groups.experts * groups.height, groups.height
     kind = "square" if square else _tiles(outs, widest, isinstance(groups, Even) and size < _FEW_ROWS)

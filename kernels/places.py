@@ -128,10 +128,24 @@ def real_cols(place: Place, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _source_rows(sources: tl.tensor, place: Place) -> tl.tensor:
+    return tl.load(sources + place.first_row + place.rows, place.rows < place.count, other=0).to(tl.int64)[:, None]
+
+
+@triton.jit
 def row_major(
-    base: tl.tensor, place: Place, part: tl.tensor, SPAN: tl.constexpr, PARTS: tl.constexpr, T: tl.constexpr
+    base: tl.tensor,
+    place: Place,
+    part: tl.tensor,
+    SPAN: tl.constexpr,
+    PARTS: tl.constexpr,
+    T: tl.constexpr,
+    sources: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's pointers and mask, in a buffer that has an entry for every `SPAN` columns of a row."""
+    """The tile's pointers and mask, in a buffer that has an entry for every `SPAN` columns of a row.
+
+    With `sources`, here and below, the buffer is one plain matrix from which they pick the group's rows.
+    """
     RUNS: tl.constexpr = T.cols // SPAN
     FIELD: tl.constexpr = (SPAN > 1) + (SPAN > 2) + (SPAN > 4) + (SPAN > 8) + (SPAN > 16) + (SPAN > 32) + (SPAN > 64)
     if T.alignment % SPAN == 0:
@@ -139,9 +153,13 @@ def row_major(
     else:
         before, per_part = _before(place, FIELD, T), tl.cdiv(place.width, SPAN)
     cols = tile_cols(place.block, RUNS, 4 if SPAN > 1 else 8)
-    corner = base + (before * PARTS + (place.first_row * PARTS + part) * per_part)
     inside = (place.rows < place.count)[:, None] & within(cols, per_part, T.alignment % T.cols == 0)[None, :]
-    return corner + place.rows[:, None] * (PARTS * per_part) + cols[None, :], inside
+    if sources is None:
+        corner = base + (before * PARTS + (place.first_row * PARTS + part) * per_part)
+        starts = corner + place.rows[:, None] * (PARTS * per_part)
+    else:
+        starts = base + (_source_rows(sources, place) * PARTS + part) * per_part
+    return starts + cols[None, :], inside
 
 
 @triton.jit
@@ -159,13 +177,14 @@ def scale_slots(
     COLUMNWISE: tl.constexpr,
     PARTS: tl.constexpr,
     T: tl.constexpr,
+    sources: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The pointers and mask of the tile's scales, in the shape of `scales.block_amax` and the layout of `shapes`."""
     SPAN: tl.constexpr = FORMAT.span
     blocks, cols, inside = tl.cdiv(place.width, 128), place.cols[None, :], place.count > 0
     if FORMAT.per_tensor:
         slots = base + place.expert
-    elif T.groups == "Schedule" and SPAN == 128 and not COLUMNWISE:
+    elif T.groups == "Schedule" and SPAN == 128 and not COLUMNWISE and sources is None:
         slot = (part * blocks + place.block).to(tl.int64) * place.tiles + place.tile
         slots = base + slot if FORMAT.per_tile else base + slot * 128 + place.rows[:, None]
     elif FORMAT.per_tile:
@@ -179,16 +198,21 @@ def scale_slots(
             corner = base + first_slab_row(place, part, PARTS, T) * (128 // SPAN)
             slots = corner + cols * (128 // SPAN) + tl.arange(0, 128 // SPAN)[:, None]
     elif FORMAT.per_row:
-        slots = base + (_before(place, ROWS_BEFORE, T) + place.first_row) + place.rows[:, None]
+        if sources is None:
+            slots = base + (_before(place, ROWS_BEFORE, T) + place.first_row) + place.rows[:, None]
+        else:
+            slots = base + _source_rows(sources, place)
         inside = place.rows[:, None] < place.count
     else:
-        slots, inside = row_major(base, place, part, SPAN, PARTS, T)
+        slots, inside = row_major(base, place, part, SPAN, PARTS, T, sources)
     return slots, inside
 
 
 @triton.jit
-def load_tile(matrix: tl.tensor, place: Place, part: tl.tensor, PARTS: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    pointers, inside = row_major(matrix, place, part, 1, PARTS, T)
+def load_tile(
+    matrix: tl.tensor, place: Place, part: tl.tensor, PARTS: tl.constexpr, T: tl.constexpr, sources: tl.tensor = None
+) -> tl.tensor:
+    pointers, inside = row_major(matrix, place, part, 1, PARTS, T, sources)
     return tl.load(pointers, inside, other=0.0).to(tl.float32)
 
 

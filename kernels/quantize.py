@@ -2,6 +2,7 @@
 measuring pass of the same kernel if a scale spans more than a program holds.
 
 `row_dots` is FP32 [blocks, rows] throughout: partial dot products that add up to one a row. It starts as zeros.
+With `sources`, the input is a plain matrix of tokens, and they say which token each of the group's rows is.
 """
 
 import triton
@@ -13,14 +14,14 @@ from .copies import has_work, read_copy, write_copies
 from .groups import Groups, Schedule
 from .launch import Tuning, launch
 from .layout import Copies, Operand, addressable
-from .places import Place, load_per_row, load_tile, locate, prefetch_tile, real_cols
+from .places import Place, load_per_row, load_tile, locate, prefetch_tile, real_cols, row_major, scale_slots
 from .scales import max_or_nan
 
 _kernel = triton.jit(do_not_specialize=["rows", "size", "width"], do_not_specialize_on_alignment=["probs", "row_dots"])
 
 QUANTIZE = Tuning(warps=4, ahead=160)
 REQUANTIZE = Tuning(warps=4, ahead=300)
-DEQUANTIZE = Tuning(warps=8)
+DEQUANTIZE = GATHER = Tuning(warps=8)
 ACTIVATE = Tuning(warps=16, registers=64)
 ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, measured_rows=32, row_elements=16)
 
@@ -34,6 +35,7 @@ def _store_row_dots(row_dots: tl.tensor, products: tl.tensor, place: Place, rows
 @_kernel
 def _quantize(
     x: tl.tensor,
+    sources: tl.tensor,
     probs: tl.tensor,
     bias: tl.tensor,
     row_dots: tl.tensor,
@@ -47,8 +49,9 @@ def _quantize(
 ) -> None:
     place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
     if has_work(targets, place, T):
-        values = load_tile(x, place, 0, 1, T)
-        prefetch_tile(x, place, 0, 1, T)
+        values = load_tile(x, place, 0, 1, T, sources)
+        if sources is None:
+            prefetch_tile(x, place, 0, 1, T)
         if row_dots is not None and not T.measuring:
             own_bias = bias + place.expert * place.width + place.cols[None, :]
             products = values * tl.load(own_bias, real_cols(place, T)[None, :], other=0.0).to(tl.float32)
@@ -66,9 +69,12 @@ def quantize(
     probs: Tensor | None = None,
     bias: Tensor | None = None,
     row_dots: Tensor | None = None,
+    sources: Tensor | None = None,
 ) -> None:
     """Write copies of `x`. `probs` weight the column sums; `row_dots` gets each row times its expert's `bias`."""
-    launch(_quantize, QUANTIZE, groups, x, 1, (x, probs, bias, row_dots), (out,), square=row_dots is not None)
+    launch(
+        _quantize, QUANTIZE, groups, x, 1, (x, sources, probs, bias, row_dots), (out,), row_dots is not None, sources
+    )
 
 
 @_kernel
@@ -76,6 +82,7 @@ def _convert(
     codes: tl.tensor,
     scales: tl.tensor,
     tensor_scales: tl.tensor,
+    sources: tl.tensor,
     FORMAT: tl.constexpr,
     COLUMNWISE: tl.constexpr,
     targets: tl.tuple,
@@ -90,26 +97,57 @@ def _convert(
     place = locate(tl.program_id(0) // PARTS, tl.num_programs(0) // PARTS, plan, rows, size, width, T)
     if place.count > 0:
         part = tl.program_id(0) % PARTS
-        values = read_copy(codes, scales, tensor_scales, place, part, FORMAT, COLUMNWISE, PARTS, T)
-        prefetch_tile(codes, place, part, PARTS, T)
+        values = read_copy(codes, scales, tensor_scales, place, part, FORMAT, COLUMNWISE, PARTS, T, sources)
+        if sources is None:
+            prefetch_tile(codes, place, part, PARTS, T)
         write_copies(values, targets, place, part, F, T)
 
 
-def requantize(x: Operand, schedule: Schedule, out: Copies) -> None:
+def requantize(x: Operand, schedule: Schedule, out: Copies, sources: Tensor | None = None) -> None:
     """Fill what `allocate_transpose` returned for the row-wise FP8 operand `x`."""
     assert out.columnwise is not None
     scales = addressable(x.scales)
     if out.columnwise.scales is x.scales:  # The codes only move.
         scales, out = None, Copies(None, out.columnwise._replace(scales=None))
-    launch(_convert, REQUANTIZE, schedule, x.codes, 1, (x.codes, scales, x.tensor_scales, x.format, False), (out,))
+    inputs = x.codes, scales, x.tensor_scales, sources, x.format, False
+    launch(_convert, REQUANTIZE, schedule, x.codes, 1, inputs, (out,), sources=sources)
 
 
 def dequantize(x: Operand, groups: Groups, out: Tensor, columnwise: bool = False, parts: int = 1) -> None:
     """Write the values that `x` stands for. Rows that belong to no member are left as they are."""
     assert x.format is not None
-    inputs = x.codes, addressable(x.scales), x.tensor_scales, x.format, columnwise
+    inputs = x.codes, addressable(x.scales), x.tensor_scales, None, x.format, columnwise
     outs, square = (Copies(Operand(out), parts=parts),), columnwise or x.format.per_tile
     launch(_convert, DEQUANTIZE._replace(jobs=parts), groups, out, parts, inputs, outs, square)
+
+
+@_kernel
+def _gather(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tuple,
+    F: tl.constexpr,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    FORMAT: tl.constexpr = F.rowwise
+    place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
+    if place.count > 0 and not T.measuring:
+        pointers, inside = row_major(codes, place, 0, 1, 1, T, sources)
+        tl.store(row_major(targets.row_codes, place, 0, 1, 1, T)[0], tl.load(pointers, inside), inside)
+        given, real = scale_slots(scales, place, 0, FORMAT, False, 1, T, sources)
+        slots, wanted = scale_slots(targets.row_scales, place, 0, FORMAT, False, 1, T)
+        tl.store(slots, tl.load(given, real, other=1), wanted)
+
+
+def gather(tokens: Operand, sources: Tensor, schedule: Schedule, out: Copies) -> None:
+    """Copy FP8 codes and scales, bit for bit, into a row-wise copy of the same format."""
+    inputs = tokens.codes, addressable(tokens.scales), sources
+    launch(_gather, GATHER, schedule, tokens.codes, 1, inputs, (out,), sources=sources)
 
 
 @triton.jit

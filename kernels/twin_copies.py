@@ -22,7 +22,7 @@ def split_members(values: Tensor, groups: Groups, parts: int = 1) -> list[Tensor
     return [piece.view(shape) for piece, shape in zip(pieces, dims, strict=True)]
 
 
-def _split_operand(x: Operand, groups: Groups, columnwise: bool, parts: int) -> Iterator[tuple[Tensor, Tensor]]:
+def split_operand(x: Operand, groups: Groups, columnwise: bool, parts: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each member's codes and scales, as views whose elements are in the order that `encode` gives them."""
     codes, scales, format, _ = x
     assert scales is not None and format is not None
@@ -33,7 +33,7 @@ def _split_operand(x: Operand, groups: Groups, columnwise: bool, parts: int) -> 
         ):
             own = shapes(format, columnwise, rows, parts * width, parts, 1, count_blocks(rows), False)
             alone = Operand(own_codes.view(own[0]), own_scales.view(own[1]), format)
-            yield from _split_operand(alone, Even(1, rows), columnwise, parts)
+            yield from split_operand(alone, Even(1, rows), columnwise, parts)
         return
 
     def by_part(matrix: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def write_copies(members: list[Tensor], groups: Groups, out: Copies, row_weights
             continue
         assert copy.scales is not None and copy.format is not None
         copy.scales.copy_(torch.ones(()))  # The scales of the padding.
-        for index, targets in enumerate(_split_operand(copy, groups, columnwise, out.parts)):
+        for index, targets in enumerate(split_operand(copy, groups, columnwise, out.parts)):
             member = _pad_rows(members[index]) if columnwise else members[index]
             *found, tensor_scale = encode(_as_encoded(member, copy, columnwise, out.parts), copy.format, amaxes[index])
             for target, values in zip(targets, found, strict=True):
@@ -95,7 +95,7 @@ def write_copies(members: list[Tensor], groups: Groups, out: Copies, row_weights
 
 def dequantize(x: Operand, groups: Groups, out: Tensor, columnwise: bool = False, parts: int = 1) -> None:
     assert x.format is not None
-    members = zip(split_members(out, groups, parts), _split_operand(x, groups, columnwise, parts), strict=True)
+    members = zip(split_members(out, groups, parts), split_operand(x, groups, columnwise, parts), strict=True)
     for index, (member, (codes, scales)) in enumerate(members):
         target = _as_encoded(member, x, columnwise, parts)
         *lines, length = target.shape

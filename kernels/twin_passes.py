@@ -6,10 +6,10 @@ from torch import Tensor
 
 from .activation import Activation
 from .format import TILE
-from .groups import Groups, Schedule
+from .groups import Even, Groups, Routes, Schedule
 from .layout import Copies, Operand, Weights
 from .members import PerExpert
-from .twin_copies import dequantize, split_members, write_copies
+from .twin_copies import dequantize, split_members, split_operand, write_copies
 from .twin_formats import encode
 
 
@@ -67,22 +67,52 @@ def quantize(
     probs: Tensor | None = None,
     bias: Tensor | None = None,
     row_dots: Tensor | None = None,
+    sources: Tensor | None = None,
 ) -> None:
-    members = split_members(x, groups)
+    members = split_members(x if sources is None else x[sources], groups)
     write_copies(members, groups, out, probs)
     if bias is not None:
         _write_row_dots(row_dots, [member.float() * own for member, own in zip(members, bias.float(), strict=True)])
 
 
-def requantize(x: Operand, schedule: Schedule, out: Copies) -> None:
+def requantize(x: Operand, schedule: Schedule, out: Copies, sources: Tensor | None = None) -> None:
     assert out.columnwise is not None
     if out.columnwise.scales is x.scales:
         for codes, tiles in zip(split_members(x.codes.view(torch.uint8), schedule), schedule.spans()[0], strict=True):
             out.columnwise.codes.view(torch.uint8)[slice(*tiles)] = pad_blocks(codes.T).transpose(0, 1)
         return
     values = x.codes.new_empty(x.codes.shape, dtype=torch.float32)
-    dequantize(x, schedule, values)
-    quantize(values, schedule, out)
+    dequantize(x, schedule if sources is None else Even(1, len(values)), values)
+    quantize(values, schedule, out, sources=sources)
+
+
+def gather(tokens: Operand, sources: Tensor, schedule: Schedule, out: Copies) -> None:
+    assert out.rowwise is not None and out.rowwise.scales is not None and tokens.scales is not None
+    out.rowwise.scales.copy_(torch.ones(()))  # The scales of the padding.
+    for targets, own in zip(
+        split_operand(out.rowwise, schedule, False, 1), split_members(sources, schedule), strict=True
+    ):
+        for target, given in zip(targets, (tokens.codes, tokens.scales), strict=True):
+            target.copy_(given.view(torch.uint8)[own].view(given.dtype).view(target.shape))
+
+
+def sort_pairs(expert_ids: Tensor, weights: Tensor | None, experts: int) -> tuple[Routes, Tensor, Tensor | None]:
+    ids, order = expert_ids.flatten().long().sort(stable=True)
+    if len(ids) and not 0 <= ids[0] <= ids[-1] <= experts:
+        raise ValueError(f"expert_ids must lie between 0 and {experts}, but range from {ids[0]} to {ids[-1]}.")
+    routes = Routes((order // expert_ids.shape[1]).int(), order.argsort().int().view(expert_ids.shape))
+    return (
+        routes,
+        ids.bincount(minlength=experts)[:experts].int(),
+        None if weights is None else weights.flatten()[order],
+    )
+
+
+def combine(rows: Tensor, slots: Tensor, schedule: Schedule) -> Tensor:
+    total = rows.new_zeros((len(slots), rows.shape[1]), dtype=torch.float32)
+    for own in slots.T:
+        total += rows[own].where(own[:, None] < schedule.starts[-1, 1], 0)
+    return total.to(rows.dtype)
 
 
 def _times_probs(members: list[Tensor], probs: Tensor | None, groups: Groups) -> list[Tensor]:

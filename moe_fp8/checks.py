@@ -25,6 +25,11 @@ def check_floats(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} is a {type(tensor).__name__}, but the kernels read plain local tensors.")
 
 
+def check_integers(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {tensor.dtype}.")
+
+
 def check_matrix(name: str, matrix: Tensor) -> None:
     if matrix.ndim != 2:
         raise ValueError(f"{name} must be [rows, columns], not {list(matrix.shape)}.")
@@ -38,8 +43,7 @@ def check_sizes(name: str, sizes: Counts, members: int | None = None, host: bool
     if sizes.ndim != 1 or not sizes.numel() or members not in (None, sizes.numel()):
         wanted = "a member" if members is None else f"for each of the {members} {'members' if host else 'experts'}"
         raise ValueError(f"{name} must hold one count {wanted}, but has shape {list(sizes.shape)}.")
-    if sizes.is_floating_point() or sizes.is_complex() or sizes.dtype == torch.bool:
-        raise TypeError(f"{name} must hold integers, not {sizes.dtype}.")
+    check_integers(name, sizes)
     sizes = sizes.cpu() if host else sizes
     if sizes.is_cpu and (least := min(values := sizes.tolist())) < 0:
         raise ValueError(f"{name} holds a negative count, {least}, at index {values.index(least)}.")
@@ -55,6 +59,17 @@ def check_counts(name: str, counts: Counts, rows: int, device: torch.device, exp
     elif counts.device != device:
         raise ValueError(f"{name} is on {counts.device}, but the rows are on {device}.")
     return counts
+
+
+def check_factors(name: str, factors: Tensor | None, shape: torch.Size, device: torch.device) -> Tensor | None:
+    if factors is None:
+        return None
+    if factors.shape != shape or factors.device != device or not factors.is_floating_point():
+        raise ValueError(
+            f"{name} must be {' x '.join(map(str, shape))} floats on {device}, "
+            f"not {factors.dtype} {list(factors.shape)} on {factors.device}."
+        )
+    return factors.contiguous()
 
 
 def check_per_expert(name: str, tensors: PerExpert, ndim: int, device: torch.device) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from .history import AmaxHistory, HistoryKeepingModule
 from .kernels.members import PerExpert
 from .ops import expert_mlp
 from .recipes import Recipe, get_recipe
+from .routed_batch import Routing
 from .sinks import GradientSink
 from .weight_cache import WeightCachingModule
 
@@ -63,7 +64,7 @@ class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
             if bias is not None:
                 nn.init.uniform_(bias, -bound, bound)
 
-    def forward(self, x: Tensor, tokens_per_expert: Counts, probs: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None = None) -> Tensor:
         """`x` is [rows, hidden_size], sorted by expert. `probs` is [rows], and scales each output row."""
         return expert_mlp(
             x,
@@ -79,6 +80,13 @@ class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
             cache=self.weight_cache,
             history=self.history,
         )
+
+    def forward_tokens(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return each token's weighted sum over its experts.
+
+        `tokens` is [T, hidden_size]. `expert_ids` and `weights` are [T, k], and the id `num_experts` means "skip".
+        """
+        return self(tokens, Routing(expert_ids), weights)  # Through `__call__`, so that the module's hooks run.
 
     def extra_repr(self) -> str:
         return (

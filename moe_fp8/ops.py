@@ -8,12 +8,13 @@ from torch import Tensor
 from .activations import Activation, get_activation
 from .autograd import ExpertMLP, GroupedLinear
 from .backends import Backend, select_backend
-from .checks import Counts, check_counts, check_matrix, check_width
+from .checks import Counts, check_counts, check_factors, check_matrix, check_width
 from .eager import eager
 from .history import AmaxHistory
 from .kernels.members import PerExpert
 from .projection import ExpertParameter, Projection
 from .recipes import Recipe, get_recipe
+from .routed_batch import Routing
 from .sinks import GradientSink
 from .tensor.classes import Wrapper
 from .weight_cache import WeightCache
@@ -101,7 +102,7 @@ def expert_mlp(
     x: Tensor,
     fc1_weight: PerExpert,
     fc2_weight: PerExpert,
-    tokens_per_expert: Counts,
+    tokens_per_expert: Counts | Routing,
     *,
     probs: Tensor | None = None,
     fc1_bias: PerExpert | None = None,
@@ -114,6 +115,8 @@ def expert_mlp(
 ) -> Tensor:
     """Return `probs * fc2(activation(fc1(x)))`, each expert working on its run of the rows of `x`.
 
+    Given a `Routing`, `x` holds unsorted tokens, `probs` is [tokens, k], and each token's results are added up.
+
     `sinks` maps a parameter's name to a buffer that its gradient is added into.
     `cache`, and the `history` that only the `delayed` recipe reads, belong to this layer alone.
     """
@@ -123,17 +126,16 @@ def expert_mlp(
     experts, fc1_width, _ = first[0].shape
     _check_projection(*first, experts, x.shape[1], activation.parts)
     _check_projection(*second, experts, fc1_width // activation.parts, 1)
-    counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    if probs is not None:
-        if probs.shape != x.shape[:1] or probs.device != x.device or not probs.is_floating_point():
-            raise ValueError(
-                f"probs must be {x.shape[0]} floats on {x.device}, one a row, "
-                f"not {probs.dtype} {list(probs.shape)} on {probs.device}."
-            )
-        probs = probs.contiguous()
+    plan: Tensor | Routing
+    if isinstance(tokens_per_expert, Routing):
+        plan = tokens_per_expert.checked(x)
+        probs = check_factors("weights", probs, plan.expert_ids.shape, x.device)
+    else:
+        plan = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
+        probs = check_factors("probs", probs, x.shape[:1], x.device)
 
     settings = _settings(x, recipe, cache, history)
     fc1 = Projection(*first, activation.parts, *settings, _needs_gradient(x))
     fc2 = Projection(*second, 1, *settings, fc1.needs_output_gradient or _needs_gradient(probs))
     with torch.cuda.device_of(x):
-        return ExpertMLP.apply((fc1, activation, fc2), counts, x, probs, *fc1.tensors, *fc2.tensors)
+        return ExpertMLP.apply((fc1, activation, fc2), plan, x, probs, *fc1.tensors, *fc2.tensors)

@@ -18,6 +18,11 @@ class Recipe:
     gradient_rows: Format | None = None  # Where they differ from `rows`.
     delayed: bool = False  # Whether activations and gradients take their scales from an `AmaxHistory`.
 
+    @property
+    def per_token(self) -> bool:
+        """Whether a token can be quantized before it is known which experts it goes to."""
+        return self.rows is not None and self.rows.per_token
+
 
 _VECTOR, _TILE, _ROW, _MX = (FORMATS[name] for name in ("blockwise", "blockwise_2d", "per_row", "mxfp8"))
 _TENSOR, _TENSOR_E5M2 = FORMATS["per_tensor"], FORMATS["per_tensor_e5m2"]

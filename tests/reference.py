@@ -45,7 +45,7 @@ def count_calls(monkeypatch, experts, module, name):
     """Return a list that collects the arguments of each call to a function of the experts' back end."""
     owner = getattr(select_backend(experts.recipe, next(experts.parameters()).device), module)
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: (calls.append(args), original(*args))[1])
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: (calls.append(args), original(*args, **kwargs))[1])
     return calls
 
 

@@ -15,6 +15,7 @@ from ...checks import check_width
 from ...history import AmaxHistory, HistoryKeepingModule
 from ...ops import expert_mlp
 from ...recipes import get_recipe
+from ...routed_batch import Routing
 from ...weight_cache import WeightCachingModule
 from .linear import ExpertLinear
 from .settings import activation_of, refuse_unsupported
@@ -55,9 +56,9 @@ class MegatronExperts(MegatronModule, WeightCachingModule, HistoryKeepingModule)
         """That of the class that this replaces, so that a seed gives the weights it would have given."""
         return itertools.product((self.linear_fc1, self.linear_fc2), range(self.num_local_experts))
 
-    def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor | None) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, tokens_per_expert: Tensor | Routing, probs: Tensor | None) -> tuple[Tensor, None]:
         if self.config.moe_apply_probs_on_input and probs is not None:
-            x, probs = (x * probs[:, None]).to(x.dtype), None
+            x, probs = (x * probs.reshape(len(x), 1)).to(x.dtype), None
         parameters: dict[str, Any] = {}
         sinks = {}
         for name, linear in (("fc1", self.linear_fc1), ("fc2", self.linear_fc2)):

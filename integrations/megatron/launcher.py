@@ -12,15 +12,18 @@ from ...recipes import RECIPES
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m moe_fp8.integrations.megatron",
-        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE [--moe-fp8-emulate]",
+        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE [--moe-fp8-dispatch] [--moe-fp8-emulate]",
         add_help=False,  # --help is the script's.
         allow_abbrev=False,
     )
     parser.add_argument("--moe-fp8", type=str.lower, choices=RECIPES)
+    parser.add_argument("--moe-fp8-dispatch", action="store_true")
     parser.add_argument("--moe-fp8-emulate", action="store_true")
     options, command = parser.parse_known_args()
     if not command or not Path(command[0]).is_file():
         parser.error(f"the first argument must be a training script, not {command[0] if command else 'missing'}")
+    if options.moe_fp8_dispatch and options.moe_fp8 is None:
+        parser.error("--moe-fp8-dispatch needs --moe-fp8")
 
     # As `python SCRIPT` would, so that a Megatron-LM checkout beside the script is the Megatron that gets patched.
     sys.argv = command
@@ -28,7 +31,7 @@ def main() -> None:
     from . import plugin
 
     allow_emulation(options.moe_fp8_emulate)
-    plugin.install(options.moe_fp8)
+    plugin.install(options.moe_fp8, options.moe_fp8_dispatch)
     if options.moe_fp8 is None:
         plugin.announce("--moe-fp8 is not given, so the experts are Megatron's own")
     try:

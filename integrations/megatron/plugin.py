@@ -19,13 +19,14 @@ from torch import nn
 
 from ...backends import select_backend
 from ...weight_cache import reuse_weights
+from .dispatchers import replace_dispatcher
 from .experts import MegatronExperts, SequentiallyInitializedExperts
 from .fallbacks import mend_fallbacks
 from .kernel_cache import separate_nodes
 from .names import accept_other_names, mend_names
 from .optimizer import mend_optimizer
 from .patching import announce, wrap
-from .settings import caches_weights, chosen_recipe, recipe_of_layer
+from .settings import caches_weights, check_fp8_dispatch, chosen_recipe, recipe_of_layer
 
 _STOCK_EXPERTS = ("SequentialMLP", "GroupedMLP", "TEGroupedMLP")
 _SCHEDULES = ("no_pipelining", "pipelining_with_interleaving", "pipelining_without_interleaving")
@@ -34,10 +35,10 @@ _checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 took_effect = False  # Whether any layer was converted, or any model is a pipeline stage with none to convert.
 
 
-def install(recipe: str | None = None) -> None:
-    """Patch Megatron, once. A `recipe` becomes the `moe_fp8` of every config that sets none itself."""
+def install(recipe: str | None = None, fp8_dispatch: bool = False) -> None:
+    """Patch Megatron, once. With a `recipe`, the arguments apply to every config that sets none itself."""
     if not hasattr(TransformerConfig, "moe_fp8"):
-        TransformerConfig.moe_fp8 = None
+        TransformerConfig.moe_fp8, TransformerConfig.moe_fp8_dispatch = None, False
         wrap(MoELayer, "__init__", _build_layer)
         wrap(MoELayer, "set_layer_number", _set_layer_number)
         wrap(GPTModel, "__init__", _build_model)
@@ -51,13 +52,14 @@ def install(recipe: str | None = None) -> None:
         mend_fallbacks()
         separate_nodes()
     if recipe is not None:
-        TransformerConfig.moe_fp8 = recipe
+        TransformerConfig.moe_fp8, TransformerConfig.moe_fp8_dispatch = recipe, fp8_dispatch
 
 
 def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **kwargs: Any) -> None:
     """Every layer spec, local or Transformer Engine's, ends up here."""
     global took_effect
     call = inspect.signature(original).bind(layer, *args, **kwargs)
+    check_fp8_dispatch(call.arguments["config"])
     if chosen_recipe(call.arguments["config"]) is None:
         original(*call.args, **call.kwargs)
         layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
@@ -74,6 +76,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     original(*call.args, **call.kwargs)
     layer.experts.recipe = recipe_of_layer(layer)
     accept_other_names(layer.experts)
+    replace_dispatcher(layer)
     if layer.config.overlap_moe_expert_parallel_comm:
         layer.experts.register_forward_pre_hook(_keep_input)
     took_effect = True
@@ -140,6 +143,9 @@ def _check_model(model: nn.Module) -> None:
         for recipe, count in recipes.items()
     ]
     announce("; ".join(uses) or "this pipeline stage has no MoE layers")
+    if config.moe_fp8_dispatch and layers:
+        alone = config.expert_model_parallel_size == 1
+        announce("moe_fp8_dispatch has nothing to send without expert parallelism" if alone else "tokens travel in FP8")
     if config.fp8_param:
         announce(f"fp8_param does not cover the experts: they stay in {config.params_dtype}, with no weight cache")
 

@@ -42,6 +42,15 @@ _FIXED: dict[str, tuple[object, str]] = {
     "quant_recipe": (None, "both would choose the experts' precision"),
     "use_kitchen": (False, "both would choose the experts' precision"),
 }
+_ONE_STEP = "the transfers and the experts are one step of autograd"
+_FIXED_FOR_DISPATCH: dict[str, tuple[object, str]] = {
+    "cuda_graph_impl": ("none", _ONE_STEP),
+    "expert_tensor_parallel_size": (1, "its all-gather of the tokens is Megatron's, in BF16"),
+    "moe_apply_probs_on_input": (False, "the tokens are quantized before they meet their probabilities"),
+    "moe_token_dispatcher_type": ("alltoall", "only that dispatcher is extended"),
+    "overlap_dispatch_backward_with_experts_wgrad": (False, _ONE_STEP),
+    "overlap_moe_expert_parallel_comm": (False, _ONE_STEP),
+}
 _OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
 
 
@@ -64,12 +73,21 @@ def caches_weights(config: TransformerConfig | None) -> bool:
     return not getattr(config, "disable_parameter_transpose_cache", False) and not getattr(config, "fp8_param", False)
 
 
-def refuse_unsupported(config: TransformerConfig) -> None:
-    conflicts = [
+def _conflicts(config: TransformerConfig, fixed: dict[str, tuple[object, str]]) -> list[str]:
+    return [
         f"{field}={getattr(config, field)!r} ({reason})"
-        for field, (supported, reason) in _FIXED.items()
+        for field, (supported, reason) in fixed.items()
         if getattr(config, field, supported) != supported
     ]
+
+
+def _refuse(switch: str, conflicts: list[str]) -> None:
+    if conflicts:
+        raise ValueError(f"{switch} cannot be combined with {'; '.join(conflicts)}.")
+
+
+def refuse_unsupported(config: TransformerConfig) -> None:
+    conflicts = _conflicts(config, _FIXED)
     if config.transformer_impl == "inference_optimized":
         conflicts.append("transformer_impl='inference_optimized' (it has its own experts)")
     if config.fine_grained_activation_offloading and (offloaded := _OFFLOADED.intersection(config.offload_modules)):
@@ -80,8 +98,20 @@ def refuse_unsupported(config: TransformerConfig) -> None:
             conflicts.append(f"cuda_graph_impl={config.cuda_graph_impl!r} with {field} (it would capture the experts)")
     if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
         conflicts.append("moe_apply_probs_on_input with moe_router_topk above 1 (Megatron defines it for 1 only)")
-    if conflicts:
-        raise ValueError(f"moe_fp8 cannot be combined with {'; '.join(conflicts)}.")
+    _refuse("moe_fp8", conflicts)
+
+
+def check_fp8_dispatch(config: TransformerConfig) -> None:
+    if not isinstance(config.moe_fp8_dispatch, bool):
+        raise ValueError(f"moe_fp8_dispatch must be True or False, not {config.moe_fp8_dispatch!r}.")
+    if not config.moe_fp8_dispatch:
+        return
+    if (recipe := chosen_recipe(config)) is None or not recipe.per_token:
+        names = ", ".join(name for name, recipe in RECIPES.items() if recipe.per_token)
+        raise ValueError(
+            f"moe_fp8_dispatch needs a moe_fp8 with scales for each token ({names}), not {config.moe_fp8!r}."
+        )
+    _refuse("moe_fp8_dispatch", _conflicts(config, _FIXED_FOR_DISPATCH))
 
 
 def activation_of(config: TransformerConfig) -> Activation:

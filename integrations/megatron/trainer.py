@@ -92,6 +92,7 @@ def make_config(job: Job) -> TransformerConfig:
         **ACTIVATION_FIELDS[job.activation],
     )
     config.moe_fp8 = None if job.moe_fp8 == "off" else job.moe_fp8
+    config.moe_fp8_dispatch = job.moe_fp8_dispatch
     return config
 
 

@@ -44,6 +44,7 @@ class Job(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     moe_fp8: str = "blockwise"
+    moe_fp8_dispatch: bool = False
     emulate_fp8: bool = False
 
     num_layers: Count = 2
@@ -148,6 +149,11 @@ class Job(BaseModel):
             self._require_divisor(chunks[:1], "an interleaved pipeline's micro_batches", self.micro_batches)
         if self.bias and self.expert_tensor_parallel_size > 1:
             raise ValueError("Megatron cannot combine bias with an expert_tensor_parallel_size above 1")
+        if self.moe_fp8_dispatch:
+            if self.moe_fp8 not in (names := [name for name, recipe in RECIPES.items() if recipe.per_token]):
+                raise ValueError(f"moe_fp8_dispatch needs a moe_fp8 with scales for each token: {', '.join(names)}")
+            if self.moe_token_dispatcher_type != "alltoall" or self.expert_tensor_parallel_size > 1:
+                raise ValueError("moe_fp8_dispatch needs the alltoall dispatcher, and no expert_tensor_parallel_size")
         if self.overlap_param_gather and not self.overlap_grad_reduce:
             raise ValueError("overlap_param_gather needs overlap_grad_reduce")
         return self

@@ -20,7 +20,7 @@ from moe_fp8 import backends
 from moe_fp8.formats import FORMATS
 from moe_fp8.kernels import gemm_hopper
 from moe_fp8.kernels.activation import FUNCTIONS
-from moe_fp8.kernels.groups import Schedule
+from moe_fp8.kernels.groups import Routes, Schedule
 
 GEMMS = {"gemm", "_product", "_weight_gradient"}
 
@@ -70,7 +70,7 @@ def describe(kernel):
     return found
 
 
-def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, **options):
+def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, **options):
     experts = moe_fp8.GroupedExperts(3, hidden, ffn, dtype=dtype, **options)
     if sinks:
         for name, value in experts.named_parameters():
@@ -80,6 +80,8 @@ def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, **options):
     experts(x, [2, 3, 4], probs).sum().backward()
     with moe_fp8.reuse_weights(experts):
         experts(x, [2, 3, 4])
+    if routed:
+        experts.forward_tokens(x, torch.zeros(9, 2).long(), probs[:, None].expand(9, 2)).sum().backward()
 
 
 def quantize_in(format, ragged=False, **options):
@@ -101,15 +103,18 @@ def main(architecture, portable):
     backends.architecture = lambda device: architecture
     gemm_hopper._multiprocessors = lambda device: 132
     torch.Tensor.is_cpu = False  # Counts on the device take one more kernel.
+    Routes.__new__ = lambda cls, *tensors: tuple.__new__(
+        cls, [tensor.zero_() for tensor in tensors]
+    )  # No kernel fills them.
     Schedule.row_ends = lambda self: torch.tensor([2, 5, 9], dtype=torch.int32)
     recipes = [name for name, served in backends.SUPPORT.items() if isinstance(served[architecture], backends.Backend)]
     if portable:
         for name in set(recipes) - {"bf16"}:
             backends.SUPPORT[name][architecture] = backends.PORTABLE
 
-    step(256, 128, recipe="bf16")
+    step(256, 128, recipe="bf16", routed=True)
     if "blockwise" in recipes:
-        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss")
+        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True)
         for format in FORMATS:
             quantize_in(format, rowwise=architecture == "sm90", columnwise=True)
         for name in sorted(set(recipes) - {"blockwise", "bf16"}):

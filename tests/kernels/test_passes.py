@@ -286,6 +286,37 @@ def test_weight_quantize_is_bit_equal(n, k, parts, recipe, layout):
         assert_identical(ours.scales, twins.scales)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "k", "experts"), [(0, 2, 3), (1, 1, 1), (150, 3, 70), pytest.param(20001, 8, 384, marks=pytest.mark.gpu)]
+)
+def test_sorting_and_combining_are_bit_equal(tokens, k, experts):
+    ids, weights = torch.randint(experts + 1, (tokens, k), device=DEVICE), torch.rand(tokens, k, device=DEVICE)
+    ours, twins = ([*routes, *rest] for routes, *rest in (module.sort_pairs(ids, weights, experts) for module in BOTH))
+    assert all(map(torch.equal, ours, twins))
+    schedule, rows = twin_passes.make_schedule(twins[2], tokens * k), wide_ranging(tokens * k, 1040)
+    rows[twins[2].sum() :] = torch.nan
+    assert_identical(*(module.combine(rows, twins[1], schedule) for module in BOTH))
+
+
+@pytest.mark.parametrize("name", ["blockwise", "per_row", "mxfp8"])
+def test_gathering_is_bit_equal(name):
+    x, schedule, format = wide_ranging(40, 160), plan([17, 0, 130]), FORMATS[name]
+    sources, tokens = torch.randint(40, (147,), device=DEVICE).int(), allocate(x, Even(1, 40), format)
+    twin_passes.quantize(x, Even(1, 40), tokens)
+    expected, transposed = allocate(x[sources], schedule, format), allocate(x[sources], schedule, None, TILE)
+    twin_passes.quantize(x[sources], schedule, expected)
+    twin_passes.requantize(expected.rowwise, schedule, transposed)
+    for module in BOTH:
+        fused, moved, columns = (
+            allocate(x[sources], schedule, *formats) for formats in ([format], [format], [None, TILE])
+        )
+        module.quantize(x, schedule, fused, sources=sources)
+        module.gather(tokens.rowwise, sources, schedule, moved)
+        module.requantize(tokens.rowwise, schedule, columns, sources)
+        for ours, twins in ((fused, expected), (moved, expected), (columns, transposed)):
+            assert_same_copies(ours, twins)
+
+
 def test_zero_tail():
     out = torch.ones(2000, 2064, device=DEVICE)
     passes.zero_tail(out, plan([100, 200], rows=2000))

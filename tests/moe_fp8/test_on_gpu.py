@@ -92,6 +92,18 @@ experts(x, torch.tensor({counts}, device="cuda")).sum().item()
     assert "illegal memory access" not in done.stderr
 
 
+def test_a_bad_expert_id_is_an_assertion():
+    program = """
+import torch, moe_fp8
+experts, x = moe_fp8.GroupedExperts(2, 64, 64, device="cuda"), torch.zeros(2, 64, device="cuda")
+experts.forward_tokens(x, torch.tensor([[0], [1]], device="cuda"))
+experts.forward_tokens(x, torch.tensor([[0], [2**32]], device="cuda")).sum().item()
+"""
+    done = python("-c", program)
+    assert done.returncode
+    assert "expert_ids must lie between" in done.stdout + done.stderr
+
+
 def needs_memory(gib):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gib * 2**30:

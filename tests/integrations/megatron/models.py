@@ -45,7 +45,10 @@ def moe_layer(recipe, impl="local", **fields):
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     with_te = impl == "transformer_engine"
-    spec, config = get_moe_module_spec(with_te, 4, with_te), layer_config(recipe, moe_grouped_gemm=with_te, **fields)
+    spec, config = (
+        get_moe_module_spec(with_te, fields.get("num_moe_experts", 4), with_te),
+        layer_config(recipe, moe_grouped_gemm=with_te, **fields),
+    )
     layer = build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
     layer.set_layer_number(1)
     return mend_stock_bias(layer.cuda())

@@ -1,5 +1,7 @@
 """A converted MoE layer against the stock one."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,14 +24,16 @@ FIELDS = {
     "tanh clamp": {"activation_func_tanh_clamp_scale": 1.0, "activation_func_tanh_clamp_scale_linear": 2.0},
     "probs on input": {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True},
     "allgather": {"moe_token_dispatcher_type": "allgather"},
+    "dropped tokens": {"moe_expert_capacity_factor": 0.7},
+    "padded to capacity": {"moe_expert_capacity_factor": 1.2, "moe_pad_expert_input_to_capacity": True},
     "fp64 router": {"moe_router_dtype": "fp64"},
     "cpu initialization": {"use_cpu_initialization": True},
     "recompute": {"recompute_granularity": "selective", "recompute_modules": ["moe"]},
 }
 
 
-def results(layer):
-    named, generator = by_grouped_name(layer), torch.Generator().manual_seed(1)
+def results(layer, seed=0):
+    named, generator = by_grouped_name(layer), torch.Generator().manual_seed(1 + seed)
     for name in sorted(name for name in named if "linear_fc" in name and "bias" in name):
         named[name].data.copy_(0.3 * torch.randn(named[name].shape, generator=generator))
     x, grad = torch.randn(2, 100, 2, 64, generator=generator).to(next(layer.experts.parameters()))
@@ -68,7 +72,7 @@ def test_other_recipes_are_close_to_stock(recipe):
 
 def test_a_gpu_without_fp8_is_refused_when_the_layer_is_built(monkeypatch):
     monkeypatch.setattr("moe_fp8.backends.architecture", lambda device: "sm80")
-    with pytest.raises(RuntimeError, match="no FP8 tensor cores.*--moe-fp8-emulate"):
+    with pytest.raises(RuntimeError, match=r"no FP8 tensor cores.*--moe-fp8-emulate"):
         moe_layer("blockwise")
 
 
@@ -149,6 +153,51 @@ def test_hooks_of_the_modules_that_own_parameters_run_before_they_are_read():
 def test_what_cannot_be_honoured_is_refused_by_name(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         moe_layer("blockwise", **fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"moe_token_dispatcher_type": "flex"},
+        {"expert_tensor_parallel_size": 2},
+        {"overlap_moe_expert_parallel_comm": True},
+        {"cuda_graph_impl": "local"},
+        {"moe_fp8_dispatch": "no"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_fp8_dispatch_cannot_be_combined_with(fields):
+    with pytest.raises(ValueError, match=f"(?=moe_fp8_dispatch).*{next(iter(fields))}"):
+        moe_layer("blockwise", **{"moe_fp8_dispatch": True} | fields)
+
+
+@pytest.mark.parametrize("recipe", [None, "bf16", "tensorwise", "delayed"])
+def test_fp8_dispatch_needs_scales_for_each_token(recipe):
+    with pytest.raises(ValueError, match=r"moe_fp8_dispatch needs .*blockwise, rowwise, mxfp8"):
+        moe_layer(recipe, moe_fp8_dispatch=True)
+
+
+@pytest.mark.parametrize("dispatcher", ["alltoall", "allgather"])
+def test_without_expert_parallelism_the_experts_get_each_token_once(dispatcher):
+    layer, shapes = moe_layer("blockwise", moe_token_dispatcher_type=dispatcher), []
+    layer.experts.register_forward_hook(lambda module, args, out: shapes.extend([args[0].shape, out[0].shape]))
+    results(layer)
+    assert shapes == [(200, 64)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("impl", SPECS)
+def test_the_whole_layer_makes_no_host_sync(impl):
+    layer = moe_layer("blockwise", impl, moe_aux_loss_coeff=0.01, moe_router_dtype="fp32")
+    x = torch.randn(100, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    layer(x)[0].sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with mock.patch.object(torch.cuda.Event, "synchronize", side_effect=AssertionError):
+            layer(x)[0].sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.any()
 
 
 def test_a_mistyped_recipe_is_refused():

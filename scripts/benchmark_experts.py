@@ -20,7 +20,9 @@ Results = dict[str, dict[str, dict[str, Any]]]  # By workload, then candidate.
 
 
 def measure(candidate: Candidate, work: Workload) -> dict[str, Any]:
-    x, grad = (torch.randn(work.rows, work.hidden, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    x, grad = (
+        torch.randn(candidate.tokens or work.rows, work.hidden, device="cuda", dtype=torch.bfloat16) for _ in range(2)
+    )
     inputs = x.requires_grad_(), routed_counts(work.rows, work.experts), torch.rand(work.rows).cuda().requires_grad_()
 
     def step() -> None:
@@ -46,19 +48,32 @@ def measure(candidate: Candidate, work: Workload) -> dict[str, Any]:
     }
 
 
-def ratios(results: Results) -> dict[str, dict[str, float]]:
-    """`blockwise` against the peers, by workload and as a geometric mean."""
+def _busy(found: dict[str, Any]) -> float:
+    return min(found["busy_ms"], found["wall_ms"])
+
+
+def _ratios(row: dict[str, dict[str, Any]]) -> dict[str, float]:
     table = {}
-    for workload, row in results.items():
-        if {"blockwise", "te-blockwise"} <= row.keys():
-            ours, theirs = row["blockwise"], row["te-blockwise"]
-            fastest = min(found["wall_ms"] for name, found in row.items() if name.startswith(("te-", "torch-")))
-            table[workload] = {
-                "speedup_over_te_busy": min(theirs["busy_ms"], theirs["wall_ms"]) / ours["wall_ms"],
-                "speedup_over_te_wall": theirs["wall_ms"] / ours["wall_ms"],
-                "speedup_over_fastest_peer": fastest / ours["wall_ms"],
-                "held_against_te": ours["held_mib"] / theirs["held_mib"],
-            }
+    if {"blockwise", "te-blockwise"} <= row.keys():
+        ours, theirs = row["blockwise"], row["te-blockwise"]
+        fastest = min(found["wall_ms"] for name, found in row.items() if name.startswith(("te-", "torch-")))
+        table["speedup_over_te_busy"] = _busy(theirs) / ours["wall_ms"]
+        table["speedup_over_te_wall"] = theirs["wall_ms"] / ours["wall_ms"]
+        table["speedup_over_fastest_peer"] = fastest / ours["wall_ms"]
+        table["held_against_te"] = ours["held_mib"] / theirs["held_mib"]
+    for recipe in ("tensorwise", "delayed"):
+        if {recipe, f"te-{recipe}"} <= row.keys():
+            table[f"{recipe}_over_te_busy"] = _busy(row[f"te-{recipe}"]) / row[recipe]["wall_ms"]
+    if (layers := [found for name, found in row.items() if name.startswith("layer-te")]) and "layer-blockwise" in row:
+        ours = row["layer-blockwise"]
+        table["layer_over_te_busy"] = min(map(_busy, layers)) / ours["wall_ms"]
+        table["layer_held_against_te"] = ours["held_mib"] / min(found["held_mib"] for found in layers)
+    return table
+
+
+def ratios(results: Results) -> dict[str, dict[str, float]]:
+    """Our candidates against their peers, by workload and as a geometric mean."""
+    table = {workload: found for workload, row in results.items() if (found := _ratios(row))}
     if rows := list(table.values()):
         table["geometric mean"] = {key: statistics.geometric_mean(row[key] for row in rows) for key in rows[0]}
     return {name: {key: round(value, 3) for key, value in row.items()} for name, row in table.items()}
@@ -72,9 +87,9 @@ def main(
     names = candidate or list(CANDIDATES)
     if unknown := set(names) - CANDIDATES.keys():
         raise typer.BadParameter(f"{sorted(unknown)} are not among {list(CANDIDATES)}.", param_hint="--candidate")
-    if any(name.startswith("te-") for name in names) and not importlib.util.find_spec("transformer_engine"):
-        raise typer.BadParameter("The te- candidates need Transformer Engine. Install it, or name the others.")
-    console, health = Console(width=120), [check_card()]
+    if any("te" in name.split("-") for name in names) and not importlib.util.find_spec("transformer_engine"):
+        raise typer.BadParameter("The te candidates need Transformer Engine. Install it, or name the others.")
+    console, health = Console(width=180), [check_card()]
     results: Results = {}
     for workload, fields in json.loads(workloads.read_bytes()).items():
         work, results[workload] = Workload(**fields), {}
@@ -87,9 +102,9 @@ def main(
     summary = ratios(results)
     write_results(out, [*health, check_card()], results=results, ratios=summary)
     if summary:
-        table = Table("workload", *summary["geometric mean"])
-        for workload, row in summary.items():
-            table.add_row(workload, *(f"{value:.2f}" for value in row.values()))
+        table = Table("ratio", *summary)
+        for key in summary["geometric mean"]:
+            table.add_row(key, *(f"{row[key]:.2f}" for row in summary.values()))
         console.print(table)
 
 

@@ -23,6 +23,7 @@ class Workload:
     experts: int
     rows: int
     bias: bool = False
+    top_k: int = 1
 
 
 class Candidate(NamedTuple):
@@ -30,6 +31,7 @@ class Candidate(NamedTuple):
     parameters: list[Tensor]
     context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     after_first_step: Callable[[], None] = lambda: None
+    tokens: int | None = None  # If it routes them itself, and takes no sorted rows.
 
 
 def grouped_experts(work: Workload, recipe: str, cached: bool = True) -> Candidate:
@@ -53,8 +55,17 @@ def _start_megatron() -> None:
     megatron.enable()
 
 
-def megatron_experts(work: Workload, te_recipe: str | None = None, ours: str | None = None) -> Candidate:
-    """TEGroupedMLP with fused SwiGLU and, after the first call, cached FP8 weights. Or the plugin in its place."""
+def megatron_experts(
+    work: Workload,
+    te_recipe: str | None = None,
+    ours: str | None = None,
+    whole_layer: bool = False,
+    padded: bool = False,
+) -> Candidate:
+    """TEGroupedMLP with fused SwiGLU and, after the first call, cached FP8 weights. Or the plugin in its place.
+
+    The whole layer has Megatron's router, and with Transformer Engine its fused permutation.
+    """
     _start_megatron()
     from megatron.core.fp8_utils import get_fp8_context
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -68,6 +79,12 @@ def megatron_experts(work: Workload, te_recipe: str | None = None, ours: str | N
         num_moe_experts=work.experts,
         moe_ffn_hidden_size=work.ffn,
         moe_grouped_gemm=True,
+        moe_router_topk=work.top_k,
+        moe_router_pre_softmax=work.top_k == 1,
+        moe_router_dtype="fp32",
+        moe_router_padding_for_quantization=padded,
+        moe_token_dispatcher_type="alltoall",
+        moe_permute_fusion=ours is None,
         gated_linear_unit=True,
         activation_func=F.silu,
         bias_activation_fusion=True,
@@ -80,17 +97,19 @@ def megatron_experts(work: Workload, te_recipe: str | None = None, ours: str | N
     )
     config.moe_fp8 = ours
     spec = get_moe_module_spec(use_te=ours is None, num_experts=work.experts, moe_grouped_gemm=ours is None)
-    experts = (spec(config=config) if callable(spec) else build_module(spec, config=config)).cuda().experts
-    for parameter in experts.parameters():
+    layer = (spec(config=config) if callable(spec) else build_module(spec, config=config)).cuda()
+    layer.set_layer_number(1)
+    for parameter in layer.experts.parameters():
         vars(parameter).update(
             main_grad=torch.zeros_like(parameter, dtype=torch.float32), grad_added_to_main_grad=False
         )
 
     def forward(x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
         with get_fp8_context(config):
-            return experts(x, counts, probs)[0]
+            return layer(x.unsqueeze(1))[0].squeeze(1) if whole_layer else layer.experts(x, counts, probs)[0]
 
-    return Candidate(forward, list(experts.parameters()), moe_fp8.reuse_weights(experts))
+    tokens = work.rows // work.top_k if whole_layer else None
+    return Candidate(forward, list(layer.parameters()), moe_fp8.reuse_weights(layer), tokens=tokens)
 
 
 @torch.compile(dynamic=True)
@@ -130,4 +149,7 @@ CANDIDATES: dict[str, Callable[[Workload], Candidate]] = {
     "te-delayed": functools.partial(megatron_experts, te_recipe="delayed"),
     "te-bf16": megatron_experts,
     "torch-bf16": torch_bf16,
+    "layer-blockwise": functools.partial(megatron_experts, ours="blockwise", whole_layer=True),
+    "layer-te": functools.partial(megatron_experts, te_recipe="blockwise", whole_layer=True),
+    "layer-te-padded": functools.partial(megatron_experts, te_recipe="blockwise", whole_layer=True, padded=True),
 }

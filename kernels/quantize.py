@@ -53,9 +53,8 @@ def _quantize(
         if sources is None:
             prefetch_tile(x, place, 0, 1, T)
         if row_dots is not None and not T.measuring:
-            own_bias = bias + place.expert * place.width + place.cols[None, :]
-            products = values * tl.load(own_bias, real_cols(place, T)[None, :], other=0.0).to(tl.float32)
-            _store_row_dots(row_dots, products, place, rows)
+            own_bias = tl.load(bias + place.expert * place.width + place.cols, real_cols(place, T), other=0.0)
+            _store_row_dots(row_dots, values * own_bias.to(tl.float32)[None, :], place, rows)
         if probs is None:
             write_copies(values, targets, place, 0, F, T)
         else:

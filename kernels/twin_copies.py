@@ -28,12 +28,12 @@ def split_operand(x: Operand, groups: Groups, columnwise: bool, parts: int) -> I
     assert scales is not None and format is not None
     if isinstance(groups, Ragged):
         code_sizes, scale_sizes = (sizes.tolist() for sizes in ragged_sizes(groups, format, columnwise, parts))
-        for rows, width, own_codes, own_scales in zip(
+        for height, width, own_codes, own_scales in zip(
             *groups, codes.split(code_sizes), scales.split(scale_sizes), strict=True
         ):
-            own = shapes(format, columnwise, rows, parts * width, parts, 1, count_blocks(rows), False)
+            own = shapes(format, columnwise, height, parts * width, parts, 1, count_blocks(height), False)
             alone = Operand(own_codes.view(own[0]), own_scales.view(own[1]), format)
-            yield from split_operand(alone, Even(1, rows), columnwise, parts)
+            yield from split_operand(alone, Even(1, height), columnwise, parts)
         return
 
     def by_part(matrix: Tensor) -> Tensor:

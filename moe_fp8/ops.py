@@ -122,7 +122,7 @@ def expert_mlp(
     """
     x, recipe, activation = _prepare_input(x), get_recipe(recipe), get_activation(activation)
     given = _parameters(x, sinks, fc1_weight=fc1_weight, fc2_weight=fc2_weight, fc1_bias=fc1_bias, fc2_bias=fc2_bias)
-    first, second = ((given[f"{name}_weight"], given.get(f"{name}_bias")) for name in ("fc1", "fc2"))
+    first, second = (given["fc1_weight"], given.get("fc1_bias")), (given["fc2_weight"], given.get("fc2_bias"))
     experts, fc1_width, _ = first[0].shape
     _check_projection(*first, experts, x.shape[1], activation.parts)
     _check_projection(*second, experts, fc1_width // activation.parts, 1)

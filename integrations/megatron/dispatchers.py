@@ -52,7 +52,7 @@ class LocalDispatcher(_AroundExperts, MoETokenDispatcher):
         return tokens, weights
 
     def dispatch_postprocess(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Routing, Tensor]:
-        return tokens, Routing(vars(self).pop("expert_ids")), weights
+        return tokens, Routing(self.__dict__.pop("expert_ids")), weights
 
     def combine_postprocess(self, output: Tensor) -> Tensor:
         return self.add_shared_experts(output.view(self.hidden_shape))

@@ -1,13 +1,14 @@
 """The functions that modules and adapters call."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from .activations import Activation, get_activation
 from .autograd import ExpertMLP, GroupedLinear
-from .backends import Backend, select_backend
+from .backends import select_backend
 from .checks import Counts, check_counts, check_factors, check_matrix, check_width
 from .eager import eager
 from .history import AmaxHistory
@@ -57,15 +58,16 @@ def _check_projection(weight: ExpertParameter, bias: ExpertParameter | None, exp
         raise ValueError(f"{bias.name} must be {[experts, n]}, not {list(bias.shape)}.")
 
 
-def _settings(
+def _projection_builder(
     x: Tensor, recipe: Recipe, cache: WeightCache | None, history: AmaxHistory | None
-) -> tuple[Recipe, Backend, torch.dtype, WeightCache | None, AmaxHistory | None]:
-    """The fields that a call's projections share."""
+) -> Callable[[ExpertParameter, ExpertParameter | None, int, bool], Projection]:
+    """Fill in the fields that a call's projections share."""
     if recipe.delayed and history is None:
         raise ValueError(
             f"The {recipe.name!r} recipe needs history=, an AmaxHistory that this layer keeps across steps."
         )
-    return recipe, select_backend(recipe, x.device), x.dtype, cache, history if recipe.delayed else None
+    backend = select_backend(recipe, x.device)
+    return functools.partial(Projection, recipe, backend, x.dtype, cache, history if recipe.delayed else None)
 
 
 @eager
@@ -90,9 +92,7 @@ def grouped_linear(
     experts = given["weight"].shape[0]
     _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
     counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    linear = Projection(
-        given["weight"], given.get("bias"), 1, *_settings(x, recipe, cache, history), _needs_gradient(x)
-    )
+    linear = _projection_builder(x, recipe, cache, history)(given["weight"], given.get("bias"), 1, _needs_gradient(x))
     with torch.cuda.device_of(x):
         return GroupedLinear.apply(linear, counts, x, *linear.tensors)
 
@@ -134,8 +134,8 @@ def expert_mlp(
         plan = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
         probs = check_factors("probs", probs, x.shape[:1], x.device)
 
-    settings = _settings(x, recipe, cache, history)
-    fc1 = Projection(*first, activation.parts, *settings, _needs_gradient(x))
-    fc2 = Projection(*second, 1, *settings, fc1.needs_output_gradient or _needs_gradient(probs))
+    build = _projection_builder(x, recipe, cache, history)
+    fc1 = build(*first, activation.parts, _needs_gradient(x))
+    fc2 = build(*second, 1, fc1.needs_output_gradient or _needs_gradient(probs))
     with torch.cuda.device_of(x):
         return ExpertMLP.apply((fc1, activation, fc2), plan, x, probs, *fc1.tensors, *fc2.tensors)

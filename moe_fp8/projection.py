@@ -68,14 +68,14 @@ class ExpertParameter:
 
 @dataclass
 class Projection:
-    weight: ExpertParameter
-    bias: ExpertParameter | None
-    parts: int  # Of the output: 2 where it is a gate and an up projection.
     recipe: Recipe
     backend: Backend
     dtype: torch.dtype
     cache: WeightCache | None
     history: AmaxHistory | None
+    weight: ExpertParameter
+    bias: ExpertParameter | None
+    parts: int  # Of the output: 2 where it is a gate and an up projection.
     needs_input_gradient: bool
 
     @property

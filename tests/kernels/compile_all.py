@@ -60,7 +60,7 @@ def main_loops(instructions):
 
 def describe(kernel):
     found = {"name": kernel.name, "shared": kernel.metadata.shared}
-    if kernel.metadata.target.arch == 90:
+    if kernel.metadata.target.arch == 90 and kernel.name in GEMMS:
         loops = main_loops(disassemble(kernel))
         found["main_loops"] = len(loops)
         found["main_loop_spills"] = sum(bool(re.search(r"\b(STL|LDL)", line)) for loop in loops for line in loop)

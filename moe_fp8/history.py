@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .eager import capturing, eager
@@ -23,23 +24,31 @@ class AmaxHistory:
     """One layer's amaxes. `window` is FP32 [experts, 4, 1024], newest first, and zero where nothing is known yet.
 
     Only backward records amaxes, and they change the scales at `update`, which follows every step of a `torch.optim`
-    optimizer. If `group` is set, that takes the maximum over its ranks, which must hold the same experts.
+    optimizer. If `group` is set, that takes the maximum over its ranks, which must hold the same experts or parts of
+    them. A tuple of groups is reduced over one after another.
     """
 
-    def __init__(self, num_experts: int, group: torch.distributed.ProcessGroup | None = None) -> None:
+    _overwritten = False
+
+    def __init__(self, num_experts: int, group: ProcessGroup | tuple[ProcessGroup, ...] | None = None) -> None:
         self.group = group
         self.window = torch.zeros(num_experts, len(ROLES), LENGTH, dtype=torch.float32, device="cpu")
         self._known, self._recorded = (self.window.new_zeros(len(ROLES), num_experts) for _ in range(2))
         self._complete: dict[int, bool] = {}  # For each role in use, whether all experts are known to have an amax.
 
-    def begin(self, experts: int, device: torch.device) -> Tensor:
-        """Return room for the amaxes of one call."""
-        if len(self.window) != experts:
-            raise ValueError(f"The history is that of {len(self.window)} experts, but there are {experts}.")
+    def move(self, device: torch.device) -> None:
         if self.window.device != device:
             with torch.inference_mode(False):
                 moved = (tensor.to(device) for tensor in (self.window, self._known, self._recorded))
                 self.window, self._known, self._recorded = moved
+
+    def begin(self, experts: int, device: torch.device) -> Tensor:
+        """Return room for the amaxes of one call."""
+        if len(self.window) != experts:
+            raise ValueError(f"The history is that of {len(self.window)} experts, but there are {experts}.")
+        self.move(device)
+        if self._overwritten:
+            self.load(self.window)
         return torch.zeros_like(self._known)
 
     def scaling(self, role: int, observed: Tensor) -> Delayed:
@@ -54,10 +63,16 @@ class AmaxHistory:
 
     def update(self) -> None:
         """Add what backward has recorded since the last update. An expert that saw no rows keeps its history."""
-        if self.group is not None:
-            torch.distributed.all_reduce(self._recorded, torch.distributed.ReduceOp.MAX, self.group)
+        for group in self.group if isinstance(self.group, tuple) else (self.group,):
+            if group is not None and group.size() > 1:
+                torch.distributed.all_reduce(self._recorded, torch.distributed.ReduceOp.MAX, group)
         newest = self._recorded.T[..., None]
         self.load(torch.cat([newest, self.window[..., :-1]], -1).where(newest > 0, self.window), self._complete)
+
+    def expect_overwrite(self) -> None:
+        """A loader is about to write into `window` itself. The next call takes on what it finds there."""
+        self._recorded.zero_()
+        self._complete, self._overwritten = {}, True
 
     def load(self, window: Tensor, complete: dict[int, bool] | None = None) -> None:
         """Take on another history's `window`."""
@@ -65,7 +80,7 @@ class AmaxHistory:
             raise ValueError(f"The amax history must be {list(self.window.shape)}, not {list(window.shape)}.")
         self._known.copy_(self.window.copy_(window.detach()).amax(-1).T)
         self._recorded.zero_()
-        self._complete = complete or {}
+        self._complete, self._overwritten = complete or {}, False
         if not all(self._complete.values()) and not capturing(self.window):
             found = self._known.all(1).tolist()  # This waits for the GPU, until every expert has seen rows.
             self._complete = {role: found[role] for role in self._complete}

@@ -11,7 +11,7 @@ def enable() -> None:
 
 
 def distributed_state_dict(*chunks: nn.Module) -> dict[str, Tensor]:
-    """A model's weights under Megatron's checkpoint keys, for `torch.distributed.checkpoint` to save, or load in place.
+    """A model's state under Megatron's checkpoint keys, for `torch.distributed.checkpoint` to save, or load in place.
 
     `state_dict()` will not do: it gives all ranks' experts the same names, so only one rank's would be saved.
     """

@@ -17,6 +17,7 @@ from ...ops import expert_mlp
 from ...recipes import get_recipe
 from ...weight_cache import WeightCachingModule
 from .linear import ExpertLinear
+from .recipe_state import sharded_history
 from .settings import activation_of, refuse_unsupported
 
 
@@ -33,9 +34,12 @@ class MegatronExperts(MegatronModule, WeightCachingModule, HistoryKeepingModule)
         self.num_local_experts = num_local_experts
         self.activation = activation_of(config)
         self.recipe = get_recipe(config.moe_fp8)
-        select_backend(self.recipe, torch.device(torch.cuda.current_device()))  # Fail now on the wrong GPU.
+        device = torch.device(torch.cuda.current_device())
+        select_backend(self.recipe, device)  # Fail now on the wrong GPU.
+        # A layer that is later set to `bf16` keeps its empty history, since a checkpoint stacks those of all layers.
         if self.recipe.delayed:
-            self.history = AmaxHistory(num_local_experts, pg_collection.expt_dp)
+            self.history = AmaxHistory(num_local_experts, (pg_collection.expt_dp, pg_collection.expt_tp))
+            self.history.move(device)
 
         width, ffn, parts = (
             config.moe_latent_size or config.hidden_size,
@@ -76,11 +80,14 @@ class MegatronExperts(MegatronModule, WeightCachingModule, HistoryKeepingModule)
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         metadata = ensure_metadata_has_dp_cp_group(metadata)
-        return {
+        entries = {
             key: shard
             for name in ("linear_fc1", "linear_fc2")
             for key, shard in getattr(self, name).sharded_entries(prefix, name, sharded_offsets, metadata).items()
         }
+        if self.history is not None:
+            entries |= sharded_history(self.history, prefix, sharded_offsets, self.linear_fc1.groups)
+        return entries
 
 
 class SequentiallyInitializedExperts(MegatronExperts):

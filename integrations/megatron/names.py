@@ -10,6 +10,7 @@ from megatron.core.transformer.moe import upcycling_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import nn
 
+from ...history import STATE_KEY
 from .experts import MegatronExperts
 from .patching import wrap
 
@@ -23,12 +24,18 @@ def accept_other_names(experts: nn.Module) -> None:
     """Megatron's loader answers missing keys by loading again without `strict`, which would leave the experts new."""
     if isinstance(experts, (MegatronExperts, SequentialMLP)):
         experts.register_load_state_dict_pre_hook(_rename)
+    if not isinstance(experts, MegatronExperts):
+        experts.register_load_state_dict_pre_hook(_drop_history)
 
 
 def mend_names() -> None:
     wrap(ChainedOptimizer, "load_state_dict", _refuse_other_order)
     # Upcycling asks for the class only to choose the names that it writes. For the grouped ones it omits biases.
     upcycling_utils.SequentialMLP = (SequentialMLP, MegatronExperts)
+
+
+def _drop_history(experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    state.pop(prefix + STATE_KEY, None)
 
 
 def _rename(experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -25,6 +25,7 @@ from .kernel_cache import separate_nodes
 from .names import accept_other_names, mend_names
 from .optimizer import mend_optimizer
 from .patching import announce, wrap
+from .quantized_shards import accept_quantized_shards
 from .settings import caches_weights, chosen_recipe, recipe_of_layer
 
 _STOCK_EXPERTS = ("SequentialMLP", "GroupedMLP", "TEGroupedMLP")
@@ -48,6 +49,7 @@ def install(recipe: str | None = None) -> None:
                 wrap(wrapper, "__init__", _refuse_fsdp)
         mend_optimizer()
         mend_names()
+        accept_quantized_shards()
         mend_fallbacks()
         separate_nodes()
     if recipe is not None:

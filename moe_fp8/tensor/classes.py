@@ -94,6 +94,13 @@ class Wrapper(Tensor):
 
     _stable_hash_for_caching = fingerprint
 
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        """`torch.distributed.checkpoint` asks for this just before it writes here, also through a DTensor."""
+        from .resharding import guard_loads  # Importing that library is slow, so it waits until it is in use.
+
+        guard_loads()
+        return self
+
     def __coerce_tangent_metadata__(self) -> Tensor:
         """Tell the compiler that this tensor's gradient is plain. It would assume one of the same class."""
         return mark_plain(self.new_empty(self.shape))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from . import compiling, copies, strided, views, writes
-from .classes import DequantizedView, QuantizedTensor
+from .classes import QuantizedTensor
 from .layout import stand_in
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ def _view(func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if func in (aten.detach.default, aten.alias.default) and isinstance(tensor, QuantizedTensor):
             return views.alias(tensor)
         like = func(stand_in(tensor), *args, **kwargs)
-        source = tensor._source if isinstance(tensor, DequantizedView) else tensor
+        source = writes.source_of(tensor)
         if func is aten.as_strided.default:
             return strided.as_strided(source, like)
         if source is tensor and func in VIEWS:
@@ -55,7 +55,7 @@ def _unsafe_view(q: QuantizedTensor, shape: list[int]) -> Tensor | None:
 
 
 def _record_stream(tensor: Any, stream: torch.Stream) -> None:
-    for buffer in (tensor._source if isinstance(tensor, DequantizedView) else tensor)._buffers():
+    for buffer in writes.source_of(tensor)._buffers():
         if buffer is not None:
             buffer.record_stream(stream)
 

@@ -14,13 +14,23 @@ from .classes import DequantizedView, QuantizedTensor, Wrapper
 from .layout import may_repeat
 
 
-def _owner(target: Any) -> QuantizedTensor:
-    """The tensor whose buffers a write to `target` replaces. No element outside `target` may depend on them."""
-    owner = target._source if isinstance(target, DequantizedView) else target
+def source_of(tensor: Any) -> QuantizedTensor:
+    return tensor._source if isinstance(tensor, DequantizedView) else tensor
+
+
+def owns_its_scales(target: Any) -> bool:
+    """Whether no element outside `target` depends on its scales."""
+    owner = source_of(target)
     covers = target is owner or (
         target.numel() * target.itemsize == owner.numel() * owner.itemsize and not may_repeat(target)
     )
-    if owner._shares_scale or not covers:
+    return covers and not owner._shares_scale
+
+
+def _owner(target: Any) -> QuantizedTensor:
+    """The tensor whose buffers a write to `target` replaces."""
+    owner = source_of(target)
+    if not owns_its_scales(target):
         raise RuntimeError(
             f"Cannot write to this {list(target.shape)} view of a {owner.format.name} tensor: new scales could change "
             "elements outside it. Write to the whole tensor, or clone() the view to change a copy."

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from moe_fp8 import QuantizedTensor, codec
+from moe_fp8 import QuantizedTensor, codec, quantize
 from moe_fp8.formats import FORMATS
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -60,3 +60,9 @@ def saved_and_loaded(tensor, **options):
 def block_along(format, dim):
     """A block's length along a dimension counted from the end. `None` is the whole extent."""
     return format.block[dim] if dim >= -2 else None if format.per_tensor else 1
+
+
+def imported_weight(rows, cols):
+    """Its scales are no powers of two, so quantizing its values again would give other codes."""
+    weight = quantize(random_values(rows, cols), "blockwise_2d")
+    return QuantizedTensor(weight.codes, weight.scales * (1.1 + 0.8 * torch.rand_like(weight.scales)), weight.format)

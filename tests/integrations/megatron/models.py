@@ -3,13 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
+from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from torch.distributed import checkpoint
 
+from moe_fp8 import quantize
+from moe_fp8.integrations.megatron import distributed_state_dict
 from moe_fp8.integrations.megatron.trainer import Trainer, make_config, mend_stock_bias
 from moe_fp8.training.corpus import Corpus
 from moe_fp8.training.job import Job
@@ -79,3 +82,26 @@ def by_grouped_name(module):
         expert, _, inner = inner.partition(".")
         named[f"{outer}{inner}{expert}" if sequential else name] = parameter
     return named
+
+
+def histories(run):
+    return torch.stack([experts.history.window for experts in experts_of(run.chunks[0])])
+
+
+def quantized_experts(format="blockwise_2d", **fields):
+    experts = moe_layer("blockwise", **{"hidden_size": 128, "moe_ffn_hidden_size": 256} | fields).experts
+    for linear in experts.children():
+        for name, weight in list(linear.named_parameters()):
+            linear.register_parameter(name, torch.nn.Parameter(quantize(weight.detach(), format)))
+    return experts
+
+
+def load_with_megatron(experts, folder):
+    experts.load_state_dict(dist_checkpointing.load(experts.sharded_state_dict(), str(folder)))
+
+
+def load_with_torch(experts, folder):
+    checkpoint.load(distributed_state_dict(experts), checkpoint_id=folder)
+
+
+LOADERS = [load_with_megatron, load_with_torch]

@@ -10,7 +10,7 @@ from torch.distributed import checkpoint
 from moe_fp8.integrations.megatron import distributed_state_dict
 
 from ....reference import assert_close
-from ..models import by_grouped_name, moe_layer
+from ..models import by_grouped_name, load_with_megatron, load_with_torch, moe_layer
 from ..optimizers import OptimizedLayer
 from .world import EP, ETP, RANKS, arrange, on, shared
 
@@ -35,14 +35,6 @@ def distinct_values(experts):
         gate, up, down = whole[first + index].chunk(ranks, dim=1)[rank]
         values |= {f"linear_fc1.weight{index}": torch.cat([gate, up]), f"linear_fc2.weight{index}": down.T}
     return values
-
-
-def load_with_megatron(experts, folder):
-    experts.load_state_dict(dist_checkpointing.load(experts.sharded_state_dict(), str(folder)))
-
-
-def load_with_torch(experts, folder):
-    checkpoint.load(distributed_state_dict(experts), checkpoint_id=folder)
 
 
 def were_saved():

@@ -2,6 +2,7 @@
 
 from .activations import Activation
 from .backends import allow_emulation
+from .exchange.reading import SafetensorsWeights
 from .experts import GroupedExperts
 from .formats import Format
 from .grouped import GroupedTensor, QuantizedGroupedTensor
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedGroupedTensor",
     "QuantizedTensor",
     "Recipe",
+    "SafetensorsWeights",
     "WeightCache",
     "allow_emulation",
     "expert_mlp",

@@ -12,9 +12,13 @@ from typing import Annotated
 import torch
 import typer
 from rich.console import Console
+from rich.progress import track
 
 from .backends import UnsupportedDevice, allow_emulation
 from .doctor import examine
+from .exchange.distributed import find_checkpoint
+from .exchange.errors import WeightsError
+from .exchange.export import export_experts
 from .training.checkpoints import CheckpointFolder
 from .training.corpus import Corpus
 from .training.job import Job, JobError, built_in_config, load_job
@@ -51,9 +55,32 @@ def train(
     overrides = arguments or []
     named = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
     config = Path(overrides.pop(0)) if named else built_in_config()
-    try:
+    with _mistakes_reported():
         _train(load_job(config, overrides), config.stem)
-    except (JobError, UnsupportedDevice) as error:
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A torch_dist checkpoint, or the folder that a job saves in.")],
+    output: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    base: Annotated[
+        Path | None, typer.Option(help="A Hugging Face checkpoint that supplies all weights but the routed experts'.")
+    ] = None,
+) -> None:
+    """Write a checkpoint's experts as block-FP8 safetensors, under Hugging Face names."""
+    progress = functools.partial(track, description="Experts", console=console, disable=not console.is_terminal)
+    with _mistakes_reported():
+        checkpoint = find_checkpoint(checkpoint.expanduser())
+        count = export_experts(checkpoint, output.expanduser(), base and base.expanduser(), progress)
+    rest = f" All other weights, the routers' included, are those of {base}." if base else ""
+    console.print(f"Wrote {count} experts from {checkpoint} to {output}.{rest}", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def _mistakes_reported() -> Iterator[None]:
+    try:
+        yield
+    except (JobError, UnsupportedDevice, WeightsError) as error:
         typer.echo(f"moe-fp8: {error}", err=True)
         raise typer.Exit(2) from None
 

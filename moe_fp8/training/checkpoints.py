@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import itertools
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import BaseModel
 
+from ..disk import flush
 from .job import MODEL_KEYS, Job, JobError
 from .world import from_every_rank, on_first_rank
 
@@ -58,14 +58,9 @@ def _read_manifest(checkpoint: Path) -> Manifest:
     return manifest
 
 
-def _flush(path: Path) -> int:
-    """Make a file or a folder outlast a power cut. Returns its size."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-        return os.fstat(descriptor).st_size
-    finally:
-        os.close(descriptor)
+def newest_first(folder: Path) -> list[Path]:
+    steps = {entry: int(match[1]) for entry in folder.iterdir() if (match := _WHOLE.fullmatch(entry.name))}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
 class CheckpointFolder:
@@ -133,13 +128,9 @@ class CheckpointFolder:
                 shutil.rmtree(entry)
         return Path(tempfile.mkdtemp(prefix=".probe", dir=self.path)).name
 
-    def _newest_first(self) -> list[Path]:
-        steps = {entry: int(match[1]) for entry in self.path.iterdir() if (match := _WHOLE.fullmatch(entry.name))}
-        return sorted(steps, key=steps.__getitem__, reverse=True)
-
     def _find_newest(self) -> Checkpoint | None:
         damaged: dict[Path, str] = {}
-        for path in self._newest_first():
+        for path in newest_first(self.path):
             try:
                 manifest = _read_manifest(path)
             except _Damaged as fault:
@@ -170,13 +161,13 @@ class CheckpointFolder:
         return Checkpoint(path, manifest.step, same_ranks=not moved)
 
     def _commit(self, partial: Path, step: int) -> None:
-        files = {file.name: _flush(file) for file in sorted(partial.iterdir())}
+        files = {file.name: flush(file) for file in sorted(partial.iterdir())}
         manifest = Manifest(version=VERSION, step=step, run=self.run, files=files)
         (partial / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-        _flush(partial / MANIFEST)
-        _flush(partial)
+        flush(partial / MANIFEST)
+        flush(partial)
         partial.rename(partial.with_suffix(""))
-        _flush(self.path)
+        flush(self.path)
         if self.job.keep_checkpoints:
-            for old in self._newest_first()[self.job.keep_checkpoints :]:
+            for old in newest_first(self.path)[self.job.keep_checkpoints :]:
                 shutil.rmtree(old.rename(old.with_suffix(".partial")))

@@ -10,7 +10,7 @@ from torch import nn
 
 from moe_fp8 import QuantizedTensor, quantize
 
-from .tensors import assert_same_bits, every_format, no_arithmetic, random_values, saved_and_loaded
+from .tensors import assert_same, assert_same_bits, every_format, no_arithmetic, random_values, saved_and_loaded
 
 COPIES = {"deepcopy": copy.deepcopy, "pickle": lambda t: pickle.loads(pickle.dumps(t)), "save": saved_and_loaded}
 
@@ -37,6 +37,16 @@ def test_a_state_dict_loads_into_a_module(native_device, format):
     assert state["0"].is_cpu
     loaded.load_state_dict(state)
     assert_same_bits(loaded[0], saved[0])
+
+
+@every_format
+@pytest.mark.parametrize("rows", [256, 192])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_each_saved_chunk_is_exactly_its_slice(native_device, format, rows, dim):
+    whole = quantize(random_values(rows, 256, device=native_device), format)
+    for piece, values in zip(whole.chunk(2, dim), whole.dequantize().chunk(2, dim), strict=True):
+        assert_same(piece, values)
+        assert_same(saved_and_loaded(piece), values)
 
 
 def test_a_piece_is_saved_without_the_rest_and_owns_its_scales(native_device):

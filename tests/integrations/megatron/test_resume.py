@@ -16,7 +16,8 @@ from moe_fp8.training.checkpoints import MANIFEST, Checkpoint, CheckpointFolder
 from moe_fp8.training.corpus import Corpus
 from moe_fp8.training.job import Job, JobError
 
-from .models import CORPUS, small_job, trainer
+from ...reference import assert_close
+from .models import CORPUS, SPECS, by_grouped_name, experts_of, small_job, trainer
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -97,6 +98,33 @@ def test_new_settings_take_effect_and_are_reported(folder):
     still = trainer("off", micro_batches=1, lr=1e-12)
     still.resume(Checkpoint(folder / "step_0000005", 5, same_ranks=True))
     assert still.step(7).loss == seventh.loss != sixth.loss
+
+
+@pytest.mark.parametrize("impl", SPECS)
+@pytest.mark.parametrize("recipe", ["blockwise", "delayed"])
+def test_a_checkpoint_goes_from_stock_to_ours_and_back(impl, recipe, tmp_path_factory):
+    def hand_over(source, target, step):
+        folder = tmp_path_factory.mktemp("saved")
+        source.save(folder)
+        target.resume(Checkpoint(folder, step, same_ranks=True))
+        assert_close(by_grouped_name(target.chunks[0]), by_grouped_name(source.chunks[0]), 0)
+
+    def adam_state(trained):
+        adam = trained.optimizer.chained_optimizers[0].optimizer
+        masters = [master for group in adam.param_groups for master in group["params"]]
+        return [[master, adam.state[master]["exp_avg"], adam.state[master]["exp_avg_sq"]] for master in masters]
+
+    fields = {"transformer_impl": impl, "micro_batches": 1, "num_layers": 1}
+    stock, ours, back = (trainer(switch, **fields) for switch in ("off", recipe, "off"))
+    classes = [type(experts_of(each.chunks[0])[0]).__name__ for each in (stock, ours)]
+    assert classes[0] == ("SequentialMLP" if impl == "local" else "TEGroupedMLP") != classes[1]
+    stock.step(1)
+    hand_over(stock, ours, 1)
+    hand_over(ours, back, 1)
+    torch.testing.assert_close(adam_state(back), adam_state(stock), rtol=0, atol=0)
+    ours.step(2)
+    hand_over(ours, back, 2)
+    assert back.step(3).loss == pytest.approx(ours.step(3).loss, rel=0.01)
 
 
 def test_what_cannot_be_resumed_is_refused(folder):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelLoadStrategyWrapper
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -73,3 +75,14 @@ def test_dtensors_reshard_or_name_the_block_that_is_cut():
     by_rows = {"w": DTensor.from_local(imported_weight(192, 256), mesh, [Shard(0)])}
     with pytest.raises(checkpoint.CheckpointException, match="w has a shard boundary inside a block"):
         checkpoint.load(by_rows, checkpoint_id=shared("dtensor/odd"))
+
+
+@on(2)
+def test_replicas_that_share_the_reading_get_the_same_codes():
+    arrange()
+    experts = quantized_experts()
+    strategy = FullyParallelLoadStrategyWrapper(TorchDistLoadShardedStrategy(), torch.distributed.group.WORLD)
+    state = dist_checkpointing.load(experts.sharded_state_dict(), str(shared("quantized/EP2/megatron")), strategy)
+    experts.load_state_dict(state)
+    for key, weight in own_weights(experts).items():
+        assert_same_bits(experts.get_parameter(key), weight)

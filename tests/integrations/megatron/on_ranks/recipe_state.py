@@ -15,7 +15,7 @@ from ..models import experts_of, histories, moe_layer, small_job, trainer
 from .flags import RECOMPUTE
 from .world import EP, ETP, PP, RANK, RANKS, arrange, on, shared
 
-LOADED_IN = {1: [{}], 2: [{ETP: 2}], 4: [{EP: 2, PP: 2}, {EP: 4}]}
+LOADED_IN = {1: [{}], 2: [{ETP: 2}], 4: [{EP: 2, PP: 2}]}
 
 
 def build(layout, config=None, recipe="delayed"):

@@ -2,12 +2,12 @@
 
 from .activations import Activation
 from .backends import allow_emulation
-from .exchange.reading import SafetensorsWeights
 from .experts import GroupedExperts
 from .formats import Format
 from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
 from .history import AmaxHistory
+from .huggingface.reading import SafetensorsWeights
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink

@@ -16,9 +16,9 @@ from rich.progress import track
 
 from .backends import UnsupportedDevice, allow_emulation
 from .doctor import examine
-from .exchange.distributed import find_checkpoint
-from .exchange.errors import WeightsError
-from .exchange.export import export_experts
+from .huggingface.distributed import find_checkpoint
+from .huggingface.errors import WeightsError
+from .huggingface.export import export_experts
 from .training.checkpoints import CheckpointFolder
 from .training.corpus import Corpus
 from .training.job import Job, JobError, built_in_config, load_job

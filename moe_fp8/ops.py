@@ -1,19 +1,21 @@
 """The functions that modules and adapters call."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from .activations import Activation, get_activation
 from .autograd import ExpertMLP, GroupedLinear
-from .backends import Backend, select_backend
-from .checks import Counts, check_counts, check_matrix, check_width
+from .backends import select_backend
+from .checks import Counts, check_counts, check_factors, check_matrix, check_width
 from .eager import eager
 from .history import AmaxHistory
 from .kernels.members import PerExpert
 from .projection import ExpertParameter, Projection
 from .recipes import Recipe, get_recipe
+from .routed_batch import Routing
 from .sinks import GradientSink
 from .tensor.classes import Wrapper
 from .weight_cache import WeightCache
@@ -56,15 +58,16 @@ def _check_projection(weight: ExpertParameter, bias: ExpertParameter | None, exp
         raise ValueError(f"{bias.name} must be {[experts, n]}, not {list(bias.shape)}.")
 
 
-def _settings(
+def _projection_builder(
     x: Tensor, recipe: Recipe, cache: WeightCache | None, history: AmaxHistory | None
-) -> tuple[Recipe, Backend, torch.dtype, WeightCache | None, AmaxHistory | None]:
-    """The fields that a call's projections share."""
+) -> Callable[[ExpertParameter, ExpertParameter | None, int, bool], Projection]:
+    """Fill in the fields that a call's projections share."""
     if recipe.delayed and history is None:
         raise ValueError(
             f"The {recipe.name!r} recipe needs history=, an AmaxHistory that this layer keeps across steps."
         )
-    return recipe, select_backend(recipe, x.device), x.dtype, cache, history if recipe.delayed else None
+    backend = select_backend(recipe, x.device)
+    return functools.partial(Projection, recipe, backend, x.dtype, cache, history if recipe.delayed else None)
 
 
 @eager
@@ -89,9 +92,7 @@ def grouped_linear(
     experts = given["weight"].shape[0]
     _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
     counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    linear = Projection(
-        given["weight"], given.get("bias"), 1, *_settings(x, recipe, cache, history), _needs_gradient(x)
-    )
+    linear = _projection_builder(x, recipe, cache, history)(given["weight"], given.get("bias"), 1, _needs_gradient(x))
     with torch.cuda.device_of(x):
         return GroupedLinear.apply(linear, counts, x, *linear.tensors)
 
@@ -101,7 +102,7 @@ def expert_mlp(
     x: Tensor,
     fc1_weight: PerExpert,
     fc2_weight: PerExpert,
-    tokens_per_expert: Counts,
+    tokens_per_expert: Counts | Routing,
     *,
     probs: Tensor | None = None,
     fc1_bias: PerExpert | None = None,
@@ -114,26 +115,27 @@ def expert_mlp(
 ) -> Tensor:
     """Return `probs * fc2(activation(fc1(x)))`, each expert working on its run of the rows of `x`.
 
+    Given a `Routing`, `x` holds unsorted tokens, `probs` is [tokens, k], and each token's results are added up.
+
     `sinks` maps a parameter's name to a buffer that its gradient is added into.
     `cache`, and the `history` that only the `delayed` recipe reads, belong to this layer alone.
     """
     x, recipe, activation = _prepare_input(x), get_recipe(recipe), get_activation(activation)
     given = _parameters(x, sinks, fc1_weight=fc1_weight, fc2_weight=fc2_weight, fc1_bias=fc1_bias, fc2_bias=fc2_bias)
-    first, second = ((given[f"{name}_weight"], given.get(f"{name}_bias")) for name in ("fc1", "fc2"))
+    first, second = (given["fc1_weight"], given.get("fc1_bias")), (given["fc2_weight"], given.get("fc2_bias"))
     experts, fc1_width, _ = first[0].shape
     _check_projection(*first, experts, x.shape[1], activation.parts)
     _check_projection(*second, experts, fc1_width // activation.parts, 1)
-    counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    if probs is not None:
-        if probs.shape != x.shape[:1] or probs.device != x.device or not probs.is_floating_point():
-            raise ValueError(
-                f"probs must be {x.shape[0]} floats on {x.device}, one a row, "
-                f"not {probs.dtype} {list(probs.shape)} on {probs.device}."
-            )
-        probs = probs.contiguous()
+    plan: Tensor | Routing
+    if isinstance(tokens_per_expert, Routing):
+        plan = tokens_per_expert.checked(x)
+        probs = check_factors("weights", probs, plan.expert_ids.shape, x.device)
+    else:
+        plan = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
+        probs = check_factors("probs", probs, x.shape[:1], x.device)
 
-    settings = _settings(x, recipe, cache, history)
-    fc1 = Projection(*first, activation.parts, *settings, _needs_gradient(x))
-    fc2 = Projection(*second, 1, *settings, fc1.needs_output_gradient or _needs_gradient(probs))
+    build = _projection_builder(x, recipe, cache, history)
+    fc1 = build(*first, activation.parts, _needs_gradient(x))
+    fc2 = build(*second, 1, fc1.needs_output_gradient or _needs_gradient(probs))
     with torch.cuda.device_of(x):
-        return ExpertMLP.apply((fc1, activation, fc2), counts, x, probs, *fc1.tensors, *fc2.tensors)
+        return ExpertMLP.apply((fc1, activation, fc2), plan, x, probs, *fc1.tensors, *fc2.tensors)

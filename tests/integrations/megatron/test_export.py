@@ -8,8 +8,8 @@ import pytest
 from megatron.core import dist_checkpointing
 
 from moe_fp8 import SafetensorsWeights, quantize
-from moe_fp8.exchange.distributed import find_checkpoint
-from moe_fp8.exchange.export import export_experts
+from moe_fp8.huggingface.distributed import find_checkpoint
+from moe_fp8.huggingface.export import export_experts
 
 from ...moe_fp8.tensors import assert_same, assert_same_bits
 from .flags import flagged

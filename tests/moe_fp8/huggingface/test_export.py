@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from moe_fp8 import SafetensorsWeights, quantize
 from moe_fp8.cli import app
-from moe_fp8.exchange import writing
+from moe_fp8.huggingface import writing
 
 from ..tensors import assert_same_bits, imported_weight, random_values
 

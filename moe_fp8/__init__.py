@@ -7,6 +7,7 @@ from .formats import Format
 from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
 from .history import AmaxHistory
+from .huggingface.reading import SafetensorsWeights
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedGroupedTensor",
     "QuantizedTensor",
     "Recipe",
+    "SafetensorsWeights",
     "WeightCache",
     "allow_emulation",
     "expert_mlp",

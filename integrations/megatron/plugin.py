@@ -26,6 +26,7 @@ from .kernel_cache import separate_nodes
 from .names import accept_other_names, mend_names
 from .optimizer import mend_optimizer
 from .patching import announce, wrap
+from .quantized_shards import accept_quantized_shards
 from .settings import caches_weights, check_fp8_dispatch, chosen_recipe, recipe_of_layer
 
 _STOCK_EXPERTS = ("SequentialMLP", "GroupedMLP", "TEGroupedMLP")
@@ -49,6 +50,7 @@ def install(recipe: str | None = None, fp8_dispatch: bool = False) -> None:
                 wrap(wrapper, "__init__", _refuse_fsdp)
         mend_optimizer()
         mend_names()
+        accept_quantized_shards()
         mend_fallbacks()
         separate_nodes()
     if recipe is not None:

@@ -173,7 +173,8 @@ def test_the_gradient_passes_straight_through(native_device, format):
         assert_same(actual, expected)
 
 
-def test_a_tangent_passes_straight_through(native_device):
+def test_a_tangent_passes_straight_through(native_device, monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # TorchScript cannot read the factories that the Megatron tests replace.
     x, tangent = torch.randn(2, 3, 200, device=native_device)
     with forward_ad.dual_level():
         result = quantize(forward_ad.make_dual(x.clone(), tangent.clone())).dequantize()

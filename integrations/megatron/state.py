@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.core import CheckpointingException
-from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 from torch.distributed.checkpoint import CheckpointException
@@ -34,6 +35,10 @@ def save_state(folder: Path, chunks: Sequence[DistributedDataParallel], optimize
 
 def load_state(checkpoint: Checkpoint, chunks: Sequence[DistributedDataParallel], optimizer: ChainedOptimizer) -> None:
     wanted = _sharded_state(chunks, optimizer, is_loading=True)
+    # A job's modules keep nothing in their `_extra_state`, and which ones have it depends on the installed libraries.
+    dict_list_map_inplace(
+        lambda entry: LocalNonpersistentObject(entry.data) if isinstance(entry, ShardedObject) else entry, wanted
+    )
     if checkpoint.same_ranks:
         wanted["rng"] = _generators()
     with _explained(f"read {checkpoint.path}"):

@@ -8,6 +8,7 @@ if not torch.cuda.is_available():
     emulate_cuda()
 
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from moe_fp8.integrations.megatron import enable
 
@@ -32,3 +33,4 @@ def one_rank():
 def seeded(one_rank):
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     forget_router_losses()  # Their table keeps the size of the first model that ran.
+    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # A schedule cannot reuse one that a bare backward made.

@@ -168,8 +168,12 @@ def test_random_numbers_go_on_where_they_were(tmp_path):
         assert (continued(second) == expected) == same_ranks
 
 
-def test_the_stored_sample_of_version_1_resumes(tmp_path):
-    """megatron-core 0.16.1 saved it on the CPU, after 40 steps on this text."""
+@pytest.mark.parametrize("stateful_norms", [False, True])
+def test_the_stored_sample_of_version_1_resumes(tmp_path, monkeypatch, stateful_norms):
+    """megatron-core 0.16.1 saved it on the CPU, after 40 steps on this text, without Transformer Engine."""
+    if stateful_norms:  # Where that library is installed, the last norm is its own, which has an `_extra_state`.
+        monkeypatch.setattr(torch.nn.RMSNorm, "get_extra_state", lambda self: torch.empty(0, dtype=torch.uint8))
+        monkeypatch.setattr(torch.nn.RMSNorm, "set_extra_state", lambda self, state: None)
     with tarfile.open(SAMPLES / "job_checkpoint_v1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     (tmp_path / "text").write_text("abcdefgh" * 50)

@@ -15,11 +15,19 @@ KERNEL_DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 if not HAS_GPU:
     interpreter.correct()
+    interpreter.speed_up()
+
+
+def too_slow_to_interpret(item):
+    """The recipes share their logic, and `tests/kernels` covers their kernels. Twins and GPUs run every case."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    other_recipe = given.get("recipe", "blockwise") not in ("blockwise", "bf16")
+    return given.get("device") == "portable" and other_recipe and not item.get_closest_marker("interpret_all_recipes")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
+        if not HAS_GPU and (item.get_closest_marker("gpu") or too_slow_to_interpret(item)):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

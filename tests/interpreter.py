@@ -1,5 +1,7 @@
 """Make Triton's interpreter round as a GPU does, and reduce at NumPy's speed."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -38,6 +40,25 @@ def dot_scaled(a, a_scales, b, b_scales, total):
         for values, stored in ((a, a_scales), (b.T, b_scales))
     )
     return total + tl.dot(a, b.T)
+
+
+def speed_up():
+    """The interpreter patches the language anew for every nested call, and repeats integer arithmetic in 64 bits."""
+    function, builder, patched = interpreter.InterpretedFunction, interpreter.interpreter_builder, set()
+    run, call = function.run, function.__call__
+
+    def run_kernel(self, *args, **kwargs):
+        patched.clear()
+        return run(self, *args, **kwargs)
+
+    def call_nested(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    function.run, function.__call__ = run_kernel, call_nested
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def correct():

@@ -90,7 +90,35 @@ def quantize_in(format, ragged=False, **options):
         copy.dequantize()
 
 
-def main(architecture, portable):
+def each_kernel(recipes):
+    step(256, 256, recipe="bf16", routed=True)
+    if "blockwise" in recipes:
+        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True)
+        quantize_in("nvfp4", columnwise=True)  # The recipes have all the other elements and scales.
+    for name in sorted(set(recipes) - {"blockwise", "bf16"}):
+        # With square weights, two of the three products share a kernel.
+        x, weight = torch.empty(9, 4352, requires_grad=True), torch.empty(1, 4352, 4352, requires_grad=True)
+        with torch.autocast("cpu"):
+            y = moe_fp8.grouped_linear(x, weight, [9], recipe=name, history=moe_fp8.AmaxHistory(1))
+        y.sum().backward()
+
+
+def other_variants():
+    step(2048, 768, sinks=torch.bfloat16)
+    step(160, 64, dtype=torch.float32, bias=True)
+    step(160, 64, dtype=torch.float16, bias=True, recipe="rowwise")
+    step(160, 64, recipe="delayed")
+    for format in FORMATS:
+        quantize_in(format, columnwise=True)
+    quantize_in("nvfp4", ragged=True, columnwise="blockwise_2d", activation="swiglu")
+    moe_fp8.quantize(torch.empty(5000), "per_tensor").dequantize()
+    group = moe_fp8.GroupedTensor(torch.empty(9, 256), [9])
+    half = moe_fp8.GroupedTensor(torch.empty(9, 128), [9])
+    for activation in [*FUNCTIONS, moe_fp8.Activation("silu", True, soft_clamp=4.0, up_soft_clamp=25.0)]:
+        moe_fp8.grouped_quantize(group if activation in FUNCTIONS else half, activation=activation, preactivation=group)
+
+
+def main(architecture, portable, variants):
     kernels, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -112,29 +140,12 @@ def main(architecture, portable):
         for name in set(recipes) - {"bf16"}:
             backends.SUPPORT[name][architecture] = backends.PORTABLE
 
-    step(256, 128, recipe="bf16", routed=True)
-    if "blockwise" in recipes:
-        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True)
-        for format in FORMATS:
-            quantize_in(format, rowwise=architecture == "sm90", columnwise=True)
-        for name in sorted(set(recipes) - {"blockwise", "bf16"}):
-            # With square weights, two of the three products share a kernel.
-            x, weight = torch.empty(9, 4352, requires_grad=True), torch.empty(1, 4352, 4352, requires_grad=True)
-            with torch.autocast("cpu"):
-                y = moe_fp8.grouped_linear(x, weight, [9], recipe=name, history=moe_fp8.AmaxHistory(1))
-            y.sum().backward()
-    if architecture == "sm90":
-        step(2048, 768, sinks=torch.bfloat16)
-        step(160, 64, dtype=torch.float32, bias=True)
-        step(160, 64, dtype=torch.float16, bias=True, recipe="rowwise")
-        step(160, 64, recipe="delayed")
-        quantize_in("nvfp4", ragged=True, columnwise="blockwise_2d", activation="swiglu")
-        moe_fp8.quantize(torch.empty(5000), "per_tensor").dequantize()
-        for function in [*FUNCTIONS, moe_fp8.Activation("silu", True, soft_clamp=4.0, up_soft_clamp=25.0)]:
-            step(2048, 768, activation=function, recipe="bf16")
+    each_kernel(recipes)
+    if variants:
+        other_variants()
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "portable" in sys.argv[2:])
+    main(sys.argv[1], "portable" in sys.argv[2:], "variants" in sys.argv[2:])

@@ -11,6 +11,7 @@ from ..programs import succeeds
 PASSES = {"_schedule", "_zero_tail", "_activate", "_activate_backward", "_count_pairs", "_place_pairs", "_combine"}
 FP8_PASSES = {"_quantize", "_convert", "_gather", "_quantize_weights", "_sum_tiles"}
 PORTABLE = {"_product", "_weight_gradient"}
+HOPPER = PASSES | FP8_PASSES | PORTABLE | {"gemm"}
 SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm103": 227}  # The others have 99.
 
 
@@ -29,8 +30,8 @@ def test_other_gpus(architecture):
 
 @pytest.mark.parametrize(
     ("arguments", "names"),
-    [([], PASSES | FP8_PASSES | PORTABLE | {"gemm"}), (["portable"], PORTABLE)],
-    ids=["gluon", "portable"],
+    [([], HOPPER), (["portable"], PORTABLE), (["variants"], HOPPER)],
+    ids=["gluon", "portable", "variants"],
 )
 def test_hopper_main_loops_neither_spill_nor_stall(arguments, names):
     kernels = compile_all("sm90", *arguments)

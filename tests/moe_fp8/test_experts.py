@@ -28,19 +28,8 @@ def assert_matches_reference(experts, counts, inputs):
     return results
 
 
-@pytest.mark.parametrize(
-    ("recipe", "counts"),
-    [
-        *(pytest.param(recipe, UNALIGNED, id=recipe) for recipe in RECIPES),
-        # These take too long in the interpreter to run for every recipe.
-        *(
-            pytest.param(
-                recipe, [5743], marks=() if recipe in ("blockwise", "bf16") else pytest.mark.gpu, id=f"{recipe}-5743"
-            )
-            for recipe in RECIPES
-        ),
-    ],
-)
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("counts", [UNALIGNED, [5743]], ids=["unaligned", "5743"])
 def test_unaligned_counts(device, recipe, counts):
     experts, inputs = build(device, counts, recipe=recipe)
     results, expected = assert_matches_reference(experts, counts, inputs), run_exactly(experts, counts, *inputs)
@@ -63,6 +52,7 @@ def test_unaligned_widths(device, hidden, ffn):
     assert_matches_reference(experts, [100, 30], inputs)
 
 
+@pytest.mark.interpret_all_recipes
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "mxfp8"])
 def test_unaligned_widths_in_other_recipes(device, recipe):
     experts, inputs = build(device, [100, 30], 176, 144, recipe=recipe)
@@ -105,6 +95,7 @@ def test_strided_inputs_and_forms_of_counts_change_nothing(device):
         assert_close(run(experts, counts, *strided), plain, 0)
 
 
+@pytest.mark.interpret_all_recipes
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_empty_experts_get_zero_gradients(device, recipe):
     experts, inputs = build(device, SMALL, recipe=recipe)

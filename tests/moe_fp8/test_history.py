@@ -35,7 +35,7 @@ def test_the_first_step_uses_real_amaxes(device, size):
     assert_close(run(experts, COUNTS, *inputs), run(as_tensorwise(experts), COUNTS, *inputs), 0)
 
 
-@pytest.mark.parametrize("counts", [COUNTS, [40, 130]], ids=["incomplete", "complete"])
+@pytest.mark.parametrize("counts", [[40, 0, 30], [40, 30]], ids=["incomplete", "complete"])
 def test_later_steps_use_the_largest_amax_of_the_history(device, counts):
     experts, (x, probs, grad) = warmed_up(device, counts)
     current = as_tensorwise(experts)

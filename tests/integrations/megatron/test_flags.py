@@ -10,7 +10,6 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_layer as moe_layer_module
-from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.core.transformer.moe.upcycling_utils import upcycle_state_dict
 
@@ -69,16 +68,6 @@ def test_selective_recompute_is_bit_equal(module):
     runs = flagged("blockwise", late=recompute), flagged("blockwise")
     assert steps(runs[0], 1, 2) == steps(runs[1], 1, 2)
     assert_close(*map(gradients, runs), 0)
-
-
-def test_router_padding_changes_nothing(monkeypatch):
-    # Megatron takes this from the dense layers' FP8 recipe.
-    monkeypatch.setattr(token_dispatcher, "get_align_size_for_quantization", lambda config: 16)
-    padded, plain = flagged("blockwise", late={"moe_router_padding_for_quantization": True}), flagged("blockwise")
-    counts = []
-    experts_of(padded.chunks[0])[0].register_forward_pre_hook(lambda _, args: counts.extend(args[1].tolist()))
-    assert_trains_like(padded, plain, loss=1e-3, grad_norm=1e-2)
-    assert {count % 16 for count in counts} == {0}
 
 
 class DeviceCounts(torch.Tensor):

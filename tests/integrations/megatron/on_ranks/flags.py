@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.moe import token_dispatcher
 
 from ....reference import TOLERANCE, assert_close
 from ..flags import assert_trains_like, flagged, steps
@@ -58,6 +59,16 @@ def test_overlapped_expert_communication_counts_each_gradient_once(recipe, count
             steps(run, 1, 2)
     assert backward_dw.call_count == (2 * 3 if delayed else 0)
     assert_close(*map(expert_gradients, runs), 1e-5)
+
+
+def test_router_padding_changes_nothing(monkeypatch):
+    # Megatron takes this from the dense layers' FP8 recipe.
+    monkeypatch.setattr(token_dispatcher, "get_align_size_for_quantization", lambda config: 16)
+    padded, plain = build(late={"moe_router_padding_for_quantization": True}), build()
+    counts = []
+    experts_of(padded.chunks[0])[0].register_forward_pre_hook(lambda _, args: counts.extend(args[1].tolist()))
+    assert_trains_like(padded, plain, loss=1e-3, grad_norm=1e-2)
+    assert {count % 16 for count in counts} == {0}
 
 
 def test_a_rank_that_gets_no_token_takes_part_with_zero_gradients():

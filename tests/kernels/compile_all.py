@@ -91,11 +91,12 @@ def quantize_in(format, ragged=False, **options):
 
 
 def each_kernel(recipes):
-    step(256, 256, recipe="bf16", routed=True)
-    if "blockwise" in recipes:
+    if "blockwise" not in recipes:
+        step(256, 256, recipe="bf16", routed=True)  # Its kernels are among those of the other recipes.
+    else:
         step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True)
         quantize_in("nvfp4", columnwise=True)  # The recipes have all the other elements and scales.
-    for name in sorted(set(recipes) - {"blockwise", "bf16"}):
+    for name in sorted(set(recipes) - {"blockwise", "bf16", "tensorwise"}):  # `delayed` has all that this has.
         # With square weights, two of the three products share a kernel.
         x, weight = torch.empty(9, 4352, requires_grad=True), torch.empty(1, 4352, 4352, requires_grad=True)
         with torch.autocast("cpu"):

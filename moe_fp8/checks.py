@@ -18,9 +18,13 @@ def check_width(name: str, width: float) -> None:
         raise ValueError(f"{name} must be a positive multiple of {WIDTH_MULTIPLE}, not {width:g}.")
 
 
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
+
+
 def check_floats(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}.")
+    check_dtype(name, tensor.dtype)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(tensor).__name__}, but the kernels read plain local tensors.")
 

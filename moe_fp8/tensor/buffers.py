@@ -7,7 +7,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS
 from ..formats import Format
 from ..kernels.twin_formats import Encoded
 from .layout import extent
@@ -35,11 +34,6 @@ def from_bytes(buffers: Encoded, format: Format) -> Encoded:
 
 def compact_copy(buffer: Tensor) -> Tensor:
     return as_bytes(buffer).clone(memory_format=torch.contiguous_format).view(buffer.dtype)
-
-
-def check_dtype(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
 
 
 def check_buffers(buffers: Encoded, format: Format, cols: int | None) -> tuple[int, ...]:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..checks import check_dtype
 from ..eager import eager
 from ..formats import Format, get_format
 from ..kernels.twin_formats import Encoded
 from . import library
-from .buffers import NAMES, check_buffers, check_dtype, compact_copy, is_away, map_buffers, names_in
+from .buffers import NAMES, check_buffers, compact_copy, is_away, map_buffers, names_in
 from .compiling import fingerprint, is_traced, mark_plain, unflatten
 from .gradient import straight_through
 from .layout import Layout, extent

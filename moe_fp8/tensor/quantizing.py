@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..checks import check_dtype
 from ..formats import Format, get_format
 from . import library
-from .buffers import check_dtype
 from .classes import QuantizedTensor, Wrapper
 from .gradient import straight_through
 from .layout import Layout

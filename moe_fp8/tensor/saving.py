@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from .buffers import as_bytes, check_buffers, check_dtype, compact_copy, from_bytes, map_buffers
+from ..checks import check_dtype
+from .buffers import as_bytes, check_buffers, compact_copy, from_bytes, map_buffers
 from .classes import QuantizedTensor
 from .layout import Layout
 from .library import fields_of, format_of

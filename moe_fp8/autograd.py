@@ -21,6 +21,7 @@ from .batch import Batch
 from .kernels.groups import count_blocks
 from .projection import Projection
 from .routed_batch import RoutedBatch, Routing
+from .saved import label
 
 
 class GroupedLinear(torch.autograd.Function):
@@ -62,6 +63,8 @@ class ExpertMLP(torch.autograd.Function):
         del x8
         a8 = batch.activation_copies(h, fc2.weight.shape[2], rowwise=True)
         batch.backend.passes.activate(h, probs, activation, batch.schedule, a8)
+        label("input", *saved[:2])
+        label("preactivation", h)
         batch.save(ctx, saved if fc1.weight.needs_gradient else None, h, probs)
         assert a8.rowwise is not None
         return batch.finish(fc2.forward(a8.rowwise, batch.schedule, probs))

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .codes import load_codes, store_rows, store_transposed
 from .format import Format
-from .places import Place, first_slab_row, real_cols, row_major, scale_slots
+from .places import Place, first_slab_row, load_tile, real_cols, row_major, scale_slots
 from .scales import (
     block_amax,
     load_scales,
@@ -192,3 +192,36 @@ def read_copy(
     if tensor_scales is not None:
         values *= tl.load(tensor_scales + place.expert)
     return values
+
+
+@triton.jit
+def load_values(
+    matrix: tl.tensor, scales: tl.tensor, place: Place, part: tl.tensor, PARTS: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """A tile of a plain matrix, which with `scales` holds codes in 1 x 128 blocks."""
+    values = load_tile(matrix, place, part, PARTS, T)
+    if scales is not None:
+        RUN: tl.constexpr = T.run
+        slots, inside = row_major(scales, place, part, 128, PARTS, T)
+        values = times_blocks(values, load_scales(slots, inside), False, RUN)
+    return values
+
+
+@triton.jit
+def store_values(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    place: Place,
+    part: tl.tensor,
+    FORMAT: tl.constexpr,
+    PARTS: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """Write what `load_values` reads."""
+    RUN: tl.constexpr = T.run
+    multiplier, stored = scales_for(block_amax(values, FORMAT, False, RUN), None, FORMAT)
+    slots, inside = row_major(scales, place, part, 128, PARTS, T)
+    tl.store(slots, stored, inside)
+    pointers, inside = row_major(codes, place, part, 1, PARTS, T)
+    store_rows(pointers, times_blocks(values, multiplier, False, RUN), inside)

@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+recorder: ContextVar[Callable[..., None] | None] = ContextVar("recorder", default=None)  # See `tape`.
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -28,13 +30,15 @@ def _specialization(argument: Any) -> Hashable:
 
 
 @functools.cache
-def _constants(function: Callable[..., None]) -> list[bool]:
+def constants(function: Callable[..., None]) -> list[bool]:
     return [parameter.annotation is tl.constexpr for parameter in inspect.signature(function).parameters.values()]
 
 
-def run(kernel: Any, device: torch.device, grid: tuple[int, int], arguments: Sequence[Any], **options: Any) -> None:
-    """Launch on `device`, which must be the current one. `arguments` fill all of the kernel's parameters."""
-    pairs = zip(arguments, _constants(kernel.fn), strict=True)
+def launch(
+    kernel: Any, device: torch.device, grid: tuple[int, int], arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    """Returns the compiled kernel."""
+    pairs = zip(arguments, constants(kernel.fn), strict=True)
     key = (
         kernel.fn,
         device,
@@ -44,4 +48,13 @@ def run(kernel: Any, device: torch.device, grid: tuple[int, int], arguments: Seq
     if compiled := _compiled.get(key):
         compiled[(*grid, 1)](*arguments)
     else:
-        _compiled[key] = kernel[grid](*arguments, **options)
+        compiled = _compiled[key] = kernel[grid](*arguments, **options)
+    return compiled
+
+
+def run(kernel: Any, device: torch.device, grid: tuple[int, int], arguments: Sequence[Any], **options: Any) -> None:
+    """Launch on `device`, which must be the current one. `arguments` fill all of the kernel's parameters."""
+    if record := recorder.get():
+        record(kernel, grid, arguments, options)
+    else:
+        launch(kernel, device, grid, arguments, options)

@@ -40,6 +40,9 @@ class Format:
         if (self.packed or self.two_level) and self.block not in _VECTORS:
             raise ValueError(f"4-bit elements and E4M3 scales need one of the blocks {list(_VECTORS)}.")
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Every call hashes several formats.
+
     @cached_property
     def span(self) -> int | None:
         """A block's length along the dimension that the GEMM reduces."""

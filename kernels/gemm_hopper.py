@@ -1,7 +1,9 @@
 """Launch the Hopper GEMM: the constants it is compiled for, and its TMA descriptors."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +14,10 @@ from .dispatch import run
 from .format import TILE, Format
 from .gemm_hopper_kernel import gemm
 from .groups import Schedule, count_blocks
-from .layout import Operand, Weights
-from .members import PerExpert, address
+from .hopper_merge import merge_scales
+from .layout import MOST_FACTORS, Factors, Operand, Weights
+from .members import Members, PerExpert, address
+from .tape import replay
 
 _CODES = gl.NVMMASharedLayout(128, 8, rank=2)
 _SCALES = gl.NVMMASharedLayout(0, 32, rank=1)
@@ -21,7 +25,7 @@ _OUTPUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=3) for size in (2, 4)
 _HALF_TILE = TILE // 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Launchers reuse them, and hashing by identity is quick.
 class Shape:
     """What a kernel is compiled for. `n` and `k` are the widths of one part."""
 
@@ -32,6 +36,7 @@ class Shape:
     n_parts: int = 1
     k_parts: int = 1
     add: bool = False
+    calls: int = 1  # Whose operands the weight gradient reads.
     stages: int = 4
 
     @property
@@ -81,6 +86,9 @@ class Shape:
         return self.n if self.weight_gradient else self.n_blocks * TILE
 
 
+_shape = functools.cache(Shape)
+
+
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Triton's checks take longer than the launch, and the driver makes them again."""
@@ -103,14 +111,14 @@ def _row_window(out: Tensor, parts: int) -> TensorDescriptor:
     Element [end * parts + part, i, col] is `col` of `part` in row `end - 64 + i`. So a box that starts at
     `i = 64 - count` writes the `count` rows before `end`, and the rest of it lies outside the middle dimension.
     """
-    (rows, cols), size = out.shape, out.element_size()
+    rows, cols, size = out.shape[0], int(out.shape[1]), out.element_size()
     base = _Address(out.data_ptr() - _HALF_TILE * cols * size, out.dtype)
     shape, strides = [(rows + 1) * parts, _HALF_TILE, cols // parts], [cols // parts, cols, 1]
     return _Descriptor(base, shape, strides, [1, _HALF_TILE, TILE], _OUTPUTS[size])
 
 
 def _matrix(codes: Tensor, box_rows: int) -> TensorDescriptor:
-    cols = codes.shape[-1]
+    cols = int(codes.shape[-1])
     return _Descriptor(codes, [codes.numel() // cols, cols], [cols, 1], [box_rows, TILE], _CODES)
 
 
@@ -119,10 +127,19 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _launch(a: Operand, b: Operand | Weights, epilogue: tuple[object, ...], schedule: Schedule, shape: Shape) -> None:
-    assert a.scales is not None
-    a_scales = _Descriptor(a.scales, [a.scales.numel()], [1], [TILE], _SCALES) if shape.block_scaled else a.scales
-    operands, device = (_matrix(a.codes, TILE), _matrix(b.codes, 2 * TILE), a_scales, b.scales), a.codes.device
+def _launch(
+    codes: list[tuple[Tensor, Tensor]],
+    a_scales: Any,
+    b_scales: Tensor | None,
+    epilogue: tuple[object, ...],
+    schedule: Schedule,
+    shape: Shape,
+) -> None:
+    device = a_scales.device
+    if shape.block_scaled:
+        a_scales = _Descriptor(a_scales, [a_scales.numel()], [1], [TILE], _SCALES)
+    matrices = [matrix for a, b in codes for matrix in (_matrix(a, TILE), _matrix(b, 2 * TILE))]
+    operands = *matrices, *[None] * (2 * MOST_FACTORS - len(matrices)), a_scales, b_scales
     arguments = *operands, *epilogue, *schedule, schedule.experts, schedule.capacity, shape
     run(gemm, device, (_multiprocessors(device), 1), arguments, num_warps=4, maxnreg=168)
 
@@ -136,13 +153,23 @@ def product(
     assert a.format is not None
     if rows:  # A descriptor cannot be empty.
         stages = 4 if dtype.itemsize == 2 else 3  # Staging FP32 outputs takes the room of one stage.
-        shape = Shape(a.format, n // n_parts, k // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages)
-        _launch(a, weights, (bias, probs, _row_window(out, n_parts)), schedule, shape)
+        shape = _shape(a.format, n // n_parts, int(k) // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages)
+        codes, epilogue = [(a.codes, weights.codes)], (bias, probs, _row_window(out, n_parts))
+        _launch(codes, a.scales, weights.scales, epilogue, schedule, shape)
     return out
 
 
-def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
+def _weight_gradient(shape: Shape, factors: tuple[Factors, ...], out: Members) -> None:
+    grad, x, schedule = factors[0]
+    codes, scales = [(call.grad.codes, call.x.codes) for call in factors], (grad.scales, x.scales)
+    if shape.calls > 1:
+        codes += codes[:1] * (shape.calls - len(codes))  # One kernel serves any number. It reads nothing of these.
+        scales, schedule = merge_scales(factors)
+    _launch(codes, *scales, (None, None, out), schedule, shape)
+
+
+def weight_gradient(factors: Sequence[Factors], out: PerExpert, add: bool) -> None:
     """See `gemm_portable.weight_gradient`."""
-    assert grad.format is not None
-    shape = Shape(grad.format, x.codes.shape[1], m=grad.codes.shape[1], add=add)
-    _launch(grad, x, (None, None, address(out)), schedule, shape)
+    (grad, x, _), calls = factors[0], 1 if len(factors) == 1 else MOST_FACTORS
+    shape = _shape(grad.format, x.codes.shape[1], m=grad.codes.shape[1], add=add, calls=calls)
+    replay(_weight_gradient, shape, tuple(factors), address(out))

@@ -35,6 +35,12 @@ def _consume(
 def gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
+    a2: tma.tensor_descriptor,
+    b2: tma.tensor_descriptor,
+    a3: tma.tensor_descriptor,
+    b3: tma.tensor_descriptor,
+    a4: tma.tensor_descriptor,
+    b4: tma.tensor_descriptor,
     a_scales: tma.tensor_descriptor,
     b_scales: gl.tensor,
     bias: gl.tensor,
@@ -48,7 +54,8 @@ def gemm(
 ) -> None:
     """`out` is the output's descriptor or, for the weight gradient, the `Members` of its sink.
 
-    `a_scales` is a descriptor under block scales, and otherwise a pointer.
+    `a_scales` is a descriptor under block scales, and otherwise a pointer. `a2` to `b4` are the codes of further calls
+    in a merged weight gradient; Triton 3.6 takes no tuple of descriptors from the host.
     """
     ring = Ring(
         gl.allocate_shared_memory(a.dtype, [S.stages, 128, 128], a.layout),
@@ -69,11 +76,12 @@ def gemm(
     scales = a_scales
     if S.block_scaled:
         scales = gl.allocate_shared_memory(gl.float32, [S.stages, 128], a_scales.layout)
+    codes = (a, b) if S.calls == 1 else (a, b, a2, b2, a3, b3, a4, b4)
     gl.warp_specialize(
         [
             (_consume, (scales, b_scales, bias, probs, out, upper, ring, plan, gl.constexpr(0), S)),
             (_consume, (scales, b_scales, bias, probs, out, lower, ring, plan, gl.constexpr(1), S)),
-            (produce, (a, a_scales, b, scales, ring, plan, S)),
+            (produce, (codes, a_scales, scales, ring, plan, S)),
         ],
         [4, 1],
         [240, 24],

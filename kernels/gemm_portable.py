@@ -1,5 +1,7 @@
 """The FP8 grouped GEMM in plain Triton, for every recipe and FP8 GPU."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from .dispatch import run
 from .groups import Schedule, count_blocks
-from .layout import Operand, Weights, addressable
+from .layout import Factors, Operand, Weights, addressable
 from .members import PerExpert, address, member
 from .places import within
 
@@ -131,12 +133,12 @@ def product(
 
 @triton.jit
 def _weight_gradient(
-    a: tl.tensor,
-    a_scales: tl.tensor,
-    b: tl.tensor,
-    b_scales: tl.tensor,
+    a: tl.tuple,
+    a_scales: tl.tuple,
+    b: tl.tuple,
+    b_scales: tl.tuple,
+    starts: tl.tuple,
     out: tl.tuple,
-    starts: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,
     M: tl.constexpr,
@@ -151,15 +153,16 @@ def _weight_gradient(
     rows, cols = m * 128 + lanes, n * 128 + lanes
     real_rows, real_cols = within(rows, M, M % 128 == 0), within(cols, N, N % 128 == 0)
     total = tl.zeros((128, 128), tl.float32)
-    for tile in range(tl.load(starts + 2 * expert), tl.load(starts + 2 * expert + 2)):
-        slab = tl.cast(tile, tl.int64)
-        total = _step(
-            total,
-            tl.load(a + (slab * M + rows[:, None]) * 128 + lanes[None, :], real_rows[:, None], other=0.0),
-            _slab_scales(a_scales, expert, slab, m, M, A),
-            tl.load(b + (slab * N + cols[None, :]) * 128 + lanes[:, None], real_cols[None, :], other=0.0),
-            _slab_scales(b_scales, expert, slab, n, N, B),
-        )
+    for CALL in tl.static_range(len(starts)):
+        for tile in range(tl.load(starts[CALL] + 2 * expert), tl.load(starts[CALL] + 2 * expert + 2)):
+            slab = tl.cast(tile, tl.int64)
+            total = _step(
+                total,
+                tl.load(a[CALL] + (slab * M + rows[:, None]) * 128 + lanes[None, :], real_rows[:, None], other=0.0),
+                _slab_scales(a_scales[CALL], expert, slab, m, M, A),
+                tl.load(b[CALL] + (slab * N + cols[None, :]) * 128 + lanes[:, None], real_cols[None, :], other=0.0),
+                _slab_scales(b_scales[CALL], expert, slab, n, N, B),
+            )
     target = member(out, expert) + rows[:, None].to(tl.int64) * N + cols[None, :]
     inside = real_rows[:, None] & real_cols[None, :]
     if ADD:
@@ -167,9 +170,10 @@ def _weight_gradient(
     tl.store(target, total, inside)
 
 
-def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
-    """Write or add `gradᵀ x x` for each expert. Both are column-wise."""
+def weight_gradient(factors: Sequence[Factors], out: PerExpert, add: bool) -> None:
+    """Write or add the sum of each call's `gradᵀ x x`, for each expert."""
+    grad, x, schedule = factors[0]
     m, n = grad.codes.shape[1], x.codes.shape[1]
-    arguments = *_buffers(grad), *_buffers(x), address(out), schedule.starts, grad.format, x.format, m, n, add
+    buffers = zip(*((*_buffers(call.grad), *_buffers(call.x), call.schedule.starts) for call in factors), strict=True)
     grid = schedule.experts * count_blocks(m) * count_blocks(n), 1
-    run(_weight_gradient, x.codes.device, grid, arguments, **_LAUNCH)
+    run(_weight_gradient, x.codes.device, grid, (*buffers, address(out), grad.format, x.format, m, n, add), **_LAUNCH)

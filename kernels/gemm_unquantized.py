@@ -1,10 +1,12 @@
 """The GEMMs of the `bf16` recipe: PyTorch's grouped product behind the interface of the FP8 ones."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .groups import Schedule
-from .layout import Operand, Weights
+from .layout import Factors, Operand, Weights
 from .members import PerExpert
 
 
@@ -21,7 +23,8 @@ def product(
     return out.add_(shift) if probs is None else out.addcmul_(shift, probs[:, None])
 
 
-def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
+def weight_gradient(factors: Sequence[Factors], out: PerExpert, add: bool) -> None:
+    [(grad, x, schedule)] = factors
     if x.codes.shape[0]:
         gradients = torch._grouped_mm(grad.codes.T, x.codes, schedule.row_ends())
         # PyTorch does not promise to write the product of an empty group.

@@ -31,12 +31,13 @@ class Schedule(NamedTuple):
     starts: Tensor  # int32 [experts + 1, 2]: first tile, first row. The last entry holds the totals.
 
     @staticmethod
-    def allocate(experts: int, rows: int, device: torch.device) -> Schedule:
+    def allocate(counts: Tensor, rows: int) -> Schedule:
+        experts = counts.shape[0]
         # Enough for any split of the rows, so that no size depends on counts that only the device knows.
         capacity = max(1, min(rows, (rows + (TILE - 1) * experts) // TILE))
         return Schedule(
-            torch.empty((capacity, 3), dtype=torch.int32, device=device),
-            torch.empty((experts + 1, 2), dtype=torch.int32, device=device),
+            counts.new_empty((capacity, 3), dtype=torch.int32),
+            counts.new_empty((experts + 1, 2), dtype=torch.int32),
         )
 
     @property

@@ -15,7 +15,7 @@ CODE_BYTES = gl.constexpr(128 * 128 + 256 * 128)
 
 
 class Plan(NamedTuple):
-    """A `Schedule`, with its sizes."""
+    """A `Schedule`, with its sizes. See `hopper_merge` for that of a merged weight gradient."""
 
     tiles: gl.tensor
     starts: gl.tensor
@@ -78,9 +78,8 @@ def advance(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.ten
 
 @gluon.jit
 def produce(
-    a: tma.tensor_descriptor,
+    codes: gl.tuple,
     a_scales: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
     scale_ring: gl.shared_memory_descriptor,
     ring: Ring,
     plan: Plan,
@@ -90,23 +89,28 @@ def produce(
     stage, phase = 0, 1
     for index in range(gl.program_id(0), total, gl.num_programs(0)):
         work = locate(index, m_tiles, plan, S)
-        for step in range(work.steps):
-            slab = work.first_slab + step
-            if S.weight_gradient:
-                a_row, a_col = slab * S.m + work.first_row, 0
-                scale_at = a_row
-            else:
-                # A part's last block may run into the next part, where it meets the weights' zero padding.
-                a_row, a_col = work.first_row, step // S.k_part_blocks * S.k + step % S.k_part_blocks * 128
-                scale_at = (step * plan.capacity + work.m) * 128
-            mbarrier.wait(ring.empty.index(stage), phase)
-            full = ring.full.index(stage)
-            mbarrier.expect(full, CODE_BYTES + 128 * 4 if S.block_scaled else CODE_BYTES)
-            _tma_load(a, [a_row, a_col], full, ring.a.index(stage))
-            _tma_load(b, [slab * S.slab_rows + work.n * 256, 0], full, ring.b.index(stage))
-            if S.block_scaled:
-                _tma_load(a_scales, [scale_at], full, scale_ring.index(stage))
-            stage, phase = advance(stage, phase, S)
+        for CALL in gl.static_range(gl.constexpr(S.calls)):
+            first_slab, steps, skipped = work.first_slab, work.steps, 0
+            if S.calls > 1:
+                record = plan.tiles + 3 * (work.expert * S.calls + CALL)
+                first_slab, steps, skipped = gl.load(record), gl.load(record + 1), gl.load(record + 2)
+            for step in range(steps):
+                slab = first_slab + step
+                if S.weight_gradient:
+                    a_row, a_col = slab * S.m + work.first_row, 0
+                    scale_at = a_row + skipped * S.m
+                else:
+                    # A part's last block may run into the next part, where it meets the weights' zero padding.
+                    a_row, a_col = work.first_row, step // S.k_part_blocks * S.k + step % S.k_part_blocks * 128
+                    scale_at = (step * plan.capacity + work.m) * 128
+                mbarrier.wait(ring.empty.index(stage), phase)
+                full = ring.full.index(stage)
+                mbarrier.expect(full, CODE_BYTES + 128 * 4 if S.block_scaled else CODE_BYTES)
+                _tma_load(codes[2 * CALL], [a_row, a_col], full, ring.a.index(stage))
+                _tma_load(codes[2 * CALL + 1], [slab * S.slab_rows + work.n * 256, 0], full, ring.b.index(stage))
+                if S.block_scaled:
+                    _tma_load(a_scales, [scale_at], full, scale_ring.index(stage))
+                stage, phase = advance(stage, phase, S)
     if S.block_scaled:  # Its consumers start one product ahead. Their last one reads this stage, and is thrown away.
         mbarrier.wait(ring.empty.index(stage), phase)
         mbarrier.arrive(ring.full.index(stage))

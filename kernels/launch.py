@@ -53,12 +53,12 @@ def _targets(out: Copies, whole_rows: bool) -> tuple[Targets, Formats, bool]:
         line_amax = None
         if scales is not None and format is not None:
             if format.per_row and not whole_rows:
-                line_amax, measure = torch.zeros_like(scales, dtype=torch.float32), True
+                line_amax, measure = scales.new_zeros(scales.shape, dtype=torch.float32), True
             elif delayed is not None:
                 tensor_amax, measure = delayed.observed, not delayed.complete
             elif format.needs_tensor_amax and tensor_amax is None:
                 per_member = scales if tensor_scales is None else tensor_scales
-                tensor_amax, measure = torch.zeros_like(per_member, dtype=torch.float32), True
+                tensor_amax, measure = per_member.new_zeros(per_member.shape, dtype=torch.float32), True
         fields += codes, addressable(scales), tensor_scales, line_amax
     targets = Targets._make([*fields, column_sums, tensor_amax, delayed and delayed.known])
     return targets, _formats(rowwise and rowwise.format, columnwise and columnwise.format, parts), measure
@@ -120,7 +120,7 @@ def launch(
         rows = size = width = 0
         divisor, widest = math.gcd(*groups.widths), max(groups.widths)
     else:
-        divisor = widest = width = source.shape[-1] // parts
+        divisor = widest = width = int(source.shape[-1]) // parts
         if isinstance(groups, Schedule):
             rows, size = (source if sources is None else sources).shape[0], groups.capacity
         else:

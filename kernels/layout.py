@@ -27,6 +27,17 @@ class Operand(NamedTuple):
     tensor_scales: Tensor | None = None  # FP32 [members], for a two-level format.
 
 
+class Factors(NamedTuple):
+    """One call's two operands of a weight gradient. Both are column-wise."""
+
+    grad: Operand
+    x: Operand
+    schedule: Schedule
+
+
+MOST_FACTORS = 4  # That one product takes, if their scales are those of blocks.
+
+
 def shapes(
     format: Format, columnwise: bool, rows: Any, cols: Any, parts: int, members: int, tiles: Any, scheduled: bool
 ) -> tuple[Shape, Shape]:

@@ -1,5 +1,6 @@
 """Let one launch reach every expert's tensor, whether they are stacked or lie apart."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,19 +33,25 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return staged.to(device, non_blocking=True)
 
 
+@functools.lru_cache(maxsize=1024)
+def _spacing(pointers: tuple[int, ...], size: int) -> tuple[int, Tensor | None, tl.constexpr]:
+    offsets = [(pointer - pointers[0]) // size for pointer in pointers]
+    alignment = tl.constexpr(math.gcd(VECTOR_BYTES // size, *offsets))
+    # Flat parameter and gradient buffers space their members evenly, which saves the upload.
+    if offsets == [offsets[1] * index for index in range(len(offsets))]:
+        return offsets[1], None, alignment
+    return 0, torch.tensor(offsets, device="cpu"), alignment
+
+
 def address(tensors: PerExpert) -> Members:
-    table = None
-    if isinstance(tensors, Tensor):
-        first, stride = tensors, tensors.numel() // tensors.shape[0]
-        offsets = [stride]
+    stacked = isinstance(tensors, Tensor)
+    first = tensors if isinstance(tensors, Tensor) else tensors[0]
+    if stacked or len(tensors) == 1:
+        pointers: tuple[int, ...] = (0, first.nbytes // len(tensors))
     else:
-        first, origin, size = tensors[0], tensors[0].data_ptr(), tensors[0].element_size()
-        offsets = [(tensor.data_ptr() - origin) // size for tensor in tensors]
-        stride = offsets[1] if len(offsets) > 1 else first.numel()
-        # Flat parameter and gradient buffers space their members evenly, which saves the upload.
-        if offsets != [stride * index for index in range(len(offsets))]:
-            stride, table = 0, upload(torch.tensor(offsets, device="cpu"), first.device)
-    return Members(first, stride, table, tl.constexpr(math.gcd(VECTOR_BYTES // first.element_size(), *offsets)))
+        pointers = tuple(map(Tensor.data_ptr, tensors))
+    stride, table, alignment = _spacing(pointers, first.element_size())
+    return Members(first, stride, None if table is None else upload(table, first.device), alignment)
 
 
 @triton.jit

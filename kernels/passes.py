@@ -2,7 +2,7 @@
 
 from .quantize import activate, activate_backward, dequantize, gather, quantize, requantize
 from .routing import combine, sort_pairs
-from .schedule import make_schedule, sum_tiles, zero_tail
+from .schedule import make_schedule, sum_dots, sum_tiles, zero_tail
 from .weights import quantize_weights
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "quantize_weights",
     "requantize",
     "sort_pairs",
+    "sum_dots",
     "sum_tiles",
     "zero_tail",
 ]

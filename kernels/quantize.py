@@ -1,7 +1,8 @@
 """The passes over activations and gradients. Each reads its input once and writes all the copies asked for, after a
 measuring pass of the same kernel if a scale spans more than a program holds.
 
-`row_dots` is FP32 [blocks, rows] throughout: partial dot products that add up to one a row. It starts as zeros.
+`row_dots` is FP32 [blocks, rows] throughout: partial dot products that add up to one a row.
+A pre-activation `h` that is an `Operand` is a plain matrix in 1 x 128 blocks, which restart in each part.
 With `sources`, the input is a plain matrix of tokens, and they say which token each of the group's rows is.
 """
 
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import Activation, gate_factor, up_factor
-from .copies import has_work, read_copy, write_copies
+from .copies import has_work, load_values, read_copy, store_values, write_copies
 from .groups import Groups, Schedule
 from .launch import Tuning, launch
 from .layout import Copies, Operand, addressable
@@ -159,7 +160,11 @@ def _times_probs(values: tl.tensor, probs: tl.tensor, place: Place) -> tl.tensor
 @_kernel
 def _activate(
     h: tl.tensor,
+    h_scales: tl.tensor,
     probs: tl.tensor,
+    kept_codes: tl.tensor,
+    kept_scales: tl.tensor,
+    KEPT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     targets: tl.tuple,
     F: tl.constexpr,
@@ -172,21 +177,40 @@ def _activate(
     PARTS: tl.constexpr = ACTIVATION.parts
     place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
     if has_work(targets, place, T):
-        values = gate_factor(load_tile(h, place, 0, PARTS, T), ACTIVATION)[0]
+        gate = load_values(h, h_scales, place, 0, PARTS, T)
+        values = gate_factor(gate, ACTIVATION)[0]
         if PARTS == 2:
-            values *= up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)[0]
+            up = load_values(h, h_scales, place, 1, PARTS, T)
+            values *= up_factor(up, ACTIVATION)[0]
+        if kept_codes is not None and not T.measuring:
+            store_values(gate, kept_codes, kept_scales, place, 0, KEPT, PARTS, T)
+            if PARTS == 2:
+                store_values(up, kept_codes, kept_scales, place, 1, KEPT, PARTS, T)
         write_copies(_times_probs(values, probs, place), targets, place, 0, F, T)
 
 
-def activate(h: Tensor, probs: Tensor | None, activation: Activation, groups: Groups, out: Copies) -> None:
-    """Write copies of `activation(h) * probs`."""
-    launch(_activate, ACTIVATE, groups, h, activation.parts, (h, probs, activation), (out,))
+def _buffers(h: Tensor | Operand) -> tuple[Tensor, Tensor | None]:
+    return h[:2] if isinstance(h, Operand) else (h, None)
+
+
+def activate(
+    h: Tensor | Operand,
+    probs: Tensor | None,
+    activation: Activation,
+    groups: Groups,
+    out: Copies,
+    kept: Operand | None = None,
+) -> None:
+    """Write copies of `activation(h) * probs`, and `h` itself into `kept`."""
+    inputs = *_buffers(h), probs, *(kept[:3] if kept else (None, None, None)), activation
+    launch(_activate, ACTIVATE, groups, _buffers(h)[0], activation.parts, inputs, (out,))
 
 
 @_kernel
 def _activate_backward(
     grad: tl.tensor,
     h: tl.tensor,
+    h_scales: tl.tensor,
     probs: tl.tensor,
     row_dots: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -211,10 +235,10 @@ def _activate_backward(
     for JOB in tl.static_range(JOBS):
         if (tl.program_id(0) % JOBS == JOB) & live:
             incoming = load_tile(grad, place, 0, 1, T)
-            gate, gate_slope = gate_factor(load_tile(h, place, 0, PARTS, T), ACTIVATION)
+            gate, gate_slope = gate_factor(load_values(h, h_scales, place, 0, PARTS, T), ACTIVATION)
             up, up_slope = 1.0, 0.0
             if PARTS == 2:
-                up, up_slope = up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)
+                up, up_slope = up_factor(load_values(h, h_scales, place, 1, PARTS, T), ACTIVATION)
             if JOB == JOBS - 1:
                 prefetch_tile(grad, place, 0, 1, T)
                 if row_dots is not None and not T.measuring:
@@ -235,7 +259,7 @@ def _activate_backward(
 
 def activate_backward(
     grad: Tensor,
-    h: Tensor,
+    h: Tensor | Operand,
     probs: Tensor | None,
     activation: Activation,
     groups: Groups,
@@ -247,5 +271,8 @@ def activate_backward(
 
     `row_dots` gets the gradient of `probs`.
     """
-    tuning, inputs = ACTIVATE_BACKWARD._replace(jobs=activation.parts + 1), (grad, h, probs, row_dots, activation)
+    tuning, inputs = (
+        ACTIVATE_BACKWARD._replace(jobs=activation.parts + 1),
+        (grad, *_buffers(h), probs, row_dots, activation),
+    )
     launch(_activate_backward, tuning, groups, grad, 1, inputs, (grad_h, output))

@@ -1,5 +1,6 @@
-"""Turn row counts into the tile schedule on the device, and the two small passes that walk it by expert."""
+"""Turn row counts into the tile schedule on the device, and the small passes that read it."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -49,7 +50,7 @@ def _schedule(
 
 def make_schedule(counts: Tensor, rows: int) -> Schedule:
     experts = counts.shape[0]
-    schedule = Schedule.allocate(experts, rows, counts.device)
+    schedule = Schedule.allocate(counts, rows)
     run(_schedule, counts.device, (experts + 1, 1), (counts, *schedule, experts, rows, schedule.capacity), num_warps=1)
     return schedule
 
@@ -88,3 +89,38 @@ def sum_tiles(column_sums: Tensor, schedule: Schedule, out: PerExpert, add: bool
     cols = column_sums.shape[1]
     arguments = column_sums, schedule.starts, address(out), cols, add
     run(_sum_tiles, column_sums.device, (schedule.experts, -(-cols // 32)), arguments)
+
+
+@triton.jit(do_not_specialize=["experts", "rows"])
+def _sum_dots(
+    dots: tl.tensor,
+    more_dots: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    experts: tl.tensor,
+    rows: tl.tensor,
+    BLOCKS: tl.constexpr,
+    MORE_BLOCKS: tl.constexpr,
+) -> None:
+    own = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    row = own if slots is None else tl.load(slots + own, own < rows, other=rows)
+    owned = row < tl.load(starts + 2 * experts + 1)
+    total = tl.zeros((CHUNK,), tl.float32)
+    for block in tl.range(BLOCKS, loop_unroll_factor=8):
+        total += tl.load(dots + block * rows.to(tl.int64) + row, owned, other=0.0)
+    if more_dots is not None:
+        for block in tl.range(MORE_BLOCKS, loop_unroll_factor=8):
+            total += tl.load(more_dots + block * rows.to(tl.int64) + row, owned, other=0.0)
+    tl.store(out + own, total, own < rows)
+
+
+def sum_dots(
+    dots: Tensor, more_dots: Tensor | None, schedule: Schedule, dtype: torch.dtype, slots: Tensor | None = None
+) -> Tensor:
+    """Add up each row's `row_dots`, in the order and shape of `slots` if given. An unowned row's sum is zero."""
+    blocks, rows = dots.shape
+    out = dots.new_empty(rows if slots is None else slots.shape, dtype=dtype)
+    sizes = schedule.experts, rows, blocks, 0 if more_dots is None else more_dots.shape[0]
+    run(_sum_dots, out.device, (-(-rows // CHUNK.value), 1), (dots, more_dots, slots, schedule.starts, out, *sizes))
+    return out

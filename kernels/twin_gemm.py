@@ -1,11 +1,13 @@
 """PyTorch twins of the FP8 GEMMs: dequantize, and multiply in FP32."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .format import TILE
 from .groups import Schedule
-from .layout import Operand, Weights
+from .layout import Factors, Operand, Weights
 from .members import PerExpert
 from .twin_copies import dequantize, split_members
 from .twin_formats import decode
@@ -38,7 +40,9 @@ def product(
     return out
 
 
-def weight_gradient(grad: Operand, x: Operand, schedule: Schedule, out: PerExpert, add: bool) -> None:
-    for target, left, right in zip(out, _values(grad, schedule, True), _values(x, schedule, True), strict=True):
+def weight_gradient(factors: Sequence[Factors], out: PerExpert, add: bool) -> None:
+    grads, xs = ([_values(call[side], call.schedule, True) for call in factors] for side in (0, 1))
+    for expert, target in enumerate(out):
+        left, right = (torch.cat([members[expert] for members in side]) for side in (grads, xs))
         with torch.autocast(left.device.type, enabled=False):
             write_member(target, left.T @ right, add)

@@ -14,7 +14,7 @@ from .twin_formats import encode
 
 
 def make_schedule(counts: Tensor, rows: int) -> Schedule:
-    schedule, heights = Schedule.allocate(len(counts), rows, counts.device), counts.tolist()
+    schedule, heights = Schedule.allocate(counts, rows), counts.tolist()
     if min(heights) < 0 or sum(heights) > rows:
         raise ValueError(f"tokens_per_expert holds a negative count, or adds up to more than {rows} rows: {heights}.")
     tiles: list[tuple[int, int, int]] = []
@@ -42,6 +42,14 @@ def write_member(target: Tensor, values: Tensor, add: bool) -> None:
 def sum_tiles(column_sums: Tensor, schedule: Schedule, out: PerExpert, add: bool) -> None:
     for target, (first, end) in zip(out, schedule.spans()[0], strict=True):
         write_member(target, column_sums[first:end].sum(0), add)
+
+
+def sum_dots(
+    dots: Tensor, more_dots: Tensor | None, schedule: Schedule, dtype: torch.dtype, slots: Tensor | None = None
+) -> Tensor:
+    sums = (dots if more_dots is None else torch.cat([dots, more_dots])).sum(0).to(dtype)
+    zero_tail(sums, schedule)
+    return sums if slots is None else sums[slots]
 
 
 def pad_blocks(matrix: Tensor, parts: int = 1) -> Tensor:
@@ -121,14 +129,41 @@ def _times_probs(members: list[Tensor], probs: Tensor | None, groups: Groups) ->
     return [member * own for member, own in zip(members, split_members(probs.float()[:, None], groups), strict=True)]
 
 
-def activate(h: Tensor, probs: Tensor | None, activation: Activation, groups: Groups, out: Copies) -> None:
+def _by_part(kept: Operand, parts: int) -> Operand:
+    """A plain matrix with a row for each part of each row."""
+    assert kept.scales is not None
+    codes, scales = (buffer.view(-1, buffer.shape[1] // parts) for buffer in (kept.codes, kept.scales))
+    return Operand(codes, scales, kept.format)
+
+
+def _values(h: Tensor | Operand, parts: int) -> Tensor:
+    if isinstance(h, Tensor):
+        return h
+    by_part = _by_part(h, parts)
+    values = h.codes.new_empty(by_part.codes.shape, dtype=torch.float32)
+    dequantize(by_part, Even(1, len(values)), values)
+    return values.view(h.codes.shape)
+
+
+def activate(
+    h: Tensor | Operand,
+    probs: Tensor | None,
+    activation: Activation,
+    groups: Groups,
+    out: Copies,
+    kept: Operand | None = None,
+) -> None:
+    h = _values(h, activation.parts)
+    if kept is not None:
+        by_part = h.view(-1, h.shape[1] // activation.parts)
+        quantize(by_part, Even(1, len(by_part)), Copies(_by_part(kept, activation.parts)))
     activated = [activation(member) for member in split_members(h.float(), groups, activation.parts)]
     write_copies(_times_probs(activated, probs, groups), groups, out)
 
 
 def activate_backward(
     grad: Tensor,
-    h: Tensor,
+    h: Tensor | Operand,
     probs: Tensor | None,
     activation: Activation,
     groups: Groups,
@@ -136,7 +171,7 @@ def activate_backward(
     output: Copies,
     row_dots: Tensor | None,
 ) -> None:
-    incoming = split_members(grad.float(), groups)
+    incoming, h = split_members(grad.float(), groups), _values(h, activation.parts)
     inputs = [member.detach().requires_grad_() for member in split_members(h.float(), groups, activation.parts)]
     with torch.enable_grad():
         activated = [activation(member) for member in inputs]
@@ -153,11 +188,16 @@ def weight_views(weights: Weights, expert: int) -> tuple[Tensor, Tensor]:
     return codes.transpose(0, 1), scales if weights.format.span is None else scales.transpose(0, 1)
 
 
-def quantize_weights(weights: PerExpert, parts: int, forward: Weights | None, backward: Weights | None) -> None:
+def quantize_weights(
+    weights: PerExpert, parts: int, forward: Weights | None, backward: Weights | None, scales: PerExpert | None = None
+) -> None:
     for expert, weight in enumerate(weights):
-        padded = pad_blocks(pad_blocks(weight.detach().T, parts).flatten(1).T).flatten(1)
-        for copy, matrix in ((forward, padded), (backward, padded.T)):
+        padded = pad_blocks(pad_blocks(weight.detach().float().T, parts).flatten(1).T).flatten(1)
+        for copy, orient in ((forward, torch.detach), (backward, torch.t)):
             if copy is not None:
                 assert copy.format is not None
-                for target, values in zip(weight_views(copy, expert), encode(matrix, copy.format)[:2], strict=True):
+                found = (
+                    encode(orient(padded), copy.format)[:2] if scales is None else map(orient, (padded, scales[expert]))
+                )
+                for target, values in zip(weight_views(copy, expert), found, strict=True):
                     target.copy_(values.reshape(target.shape))

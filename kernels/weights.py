@@ -22,6 +22,7 @@ def _scale(
     values: tl.tensor,
     scales: tl.tensor,
     amax: tl.tensor,
+    given: tl.tensor,
     expert: tl.tensor,
     index: tl.tensor,
     block: tl.tensor,
@@ -44,6 +45,8 @@ def _scale(
         slots = (index * 128 + lines) * PER_LINE + (along[:, None] if TRANSPOSED else along[None, :])
     if MEASURING:
         raise_amax(amax + slots, block_amax(values, FORMAT, TRANSPOSED, RUN))
+    elif given is not None:
+        tl.store(scales + slots, given)
     else:
         largest = block_amax(values, FORMAT, TRANSPOSED, RUN) if amax is None else tl.load(amax + slots)
         multiplier, stored = scales_for(largest, None, FORMAT)
@@ -55,6 +58,7 @@ def _scale(
 @triton.jit
 def _quantize_weights(
     weights: tl.tuple,
+    given_scales: tl.tuple,
     codes: tl.tensor,
     scales: tl.tensor,
     amax: tl.tensor,
@@ -78,29 +82,39 @@ def _quantize_weights(
     corner = member(weights, expert) + (n // PART_BLOCKS * HEIGHT + first_row).to(tl.int64) * K
     inside = within(first_row + rows, HEIGHT, HEIGHT % 128 == 0) & within(cols, K, K % 128 == 0)
     values = tl.load(corner + rows * K + cols, inside, other=0.0).to(tl.float32)
+    given = None
+    if given_scales is not None:
+        given = tl.load(member(given_scales, expert) + n * K_BLOCKS + k)
     if codes is not None:
         tile = ((expert * K_BLOCKS + k) * N_BLOCKS + n).to(tl.int64)
-        scaled = _scale(values, scales, amax, expert, tile, n, N_BLOCKS, FORMAT, False, MEASURING)
+        scaled = _scale(values, scales, amax, given, expert, tile, n, N_BLOCKS, FORMAT, False, MEASURING)
         if not MEASURING:
             offsets = tl.max_contiguous(rows * 128 + tl.arange(0, 128)[None, :], (1, 8))
             store_rows(codes + tile * (128 * 128) + offsets, scaled, None)
     if transposed_codes is not None:
         tile = index.to(tl.int64)
-        scaled = _scale(values, transposed_scales, transposed_amax, expert, tile, k, K_BLOCKS, FORMAT, True, MEASURING)
+        scaled = _scale(
+            values, transposed_scales, transposed_amax, given, expert, tile, k, K_BLOCKS, FORMAT, True, MEASURING
+        )
         if not MEASURING:
             store_transposed(transposed_codes + tile * (128 * 128), scaled, tl.full((128,), 1, tl.int1), RUN)
 
 
-def quantize_weights(weights: PerExpert, parts: int, forward: Weights | None, backward: Weights | None) -> None:
-    """Fill `forward` with the [n, k] weights, whose rows are in `parts`, and `backward` with their transposes."""
-    members, either = address(weights), forward or backward
+def quantize_weights(
+    weights: PerExpert, parts: int, forward: Weights | None, backward: Weights | None, scales: PerExpert | None = None
+) -> None:
+    """Fill `forward` with the [n, k] weights, whose rows are in `parts`, and `backward` with their transposes.
+
+    With `scales`, one for each tile, `weights` are codes already, and are only laid out.
+    """
+    members, given, either = address(weights), None if scales is None else address(scales), forward or backward
     assert either is not None and either.format is not None
     (n, k), wide = members.first.shape[-2:], either.format.span is None
     outputs: list[Tensor | None] = []
     for copy in (forward, backward):
-        codes, scales = copy[:2] if copy else (None, None)
-        outputs += codes, addressable(scales), torch.zeros_like(scales) if wide and scales is not None else None
+        codes, own = copy[:2] if copy else (None, None)
+        outputs += codes, addressable(own), torch.zeros_like(own) if wide and own is not None else None
     grid = (len(weights) * count_blocks(n, parts) * count_blocks(k), 1)
     for measuring in (True, False)[not wide :]:
-        arguments = members, *outputs, either.format, n // parts, k, parts, measuring
+        arguments = members, given, *outputs, either.format, n // parts, k, parts, measuring
         run(_quantize_weights, either.codes.device, grid, arguments, num_warps=WARPS)

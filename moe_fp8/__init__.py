@@ -8,6 +8,7 @@ from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
 from .history import AmaxHistory
 from .huggingface.reading import SafetensorsWeights
+from .merging import merge_weight_gradients
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink
@@ -30,6 +31,7 @@ __all__ = [
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",
+    "merge_weight_gradients",
     "quantize",
     "reuse_weights",
 ]

@@ -1,103 +1,125 @@
-"""Forward and backward of a grouped linear map and of the expert MLP, once for every recipe and back end.
-
-    forward   x8 = quantize(x)      h = x8·W1 + b1      a8 = quantize(act(h)·p)      y = a8·W2 + p·b2
-    saved     x8, h, p
-    backward  one pass over dy:     dy8, dy8ᵀ, db2, ⟨dy, b2⟩              da = dy8·W2ᵀ
-              one pass over da, h:  dh8, dh8ᵀ, a8ᵀ, db1, ⟨da, act(h)⟩     dx = dh8·W1ᵀ
-              dW2 = dy8ᵀ·a8ᵀ        dW1 = dh8ᵀ·transpose(x8)
+"""Tie the `steps` to autograd.
 
 Activations are saved as plain tensors, so that any saved-tensor hook can move them. Parameters, sinks and caches
 stay on `ctx`, since a hook would strip their attributes or offload them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .activations import Activation
-from .batch import Batch
-from .kernels.groups import count_blocks
+from . import steps
+from .batch import Batch, Scaling, Sorted
+from .history import ACTIVATION, INPUT, OUTPUT_GRADIENT, PREACTIVATION_GRADIENT, AmaxHistory
+from .kernels.layout import Operand
+from .kernels.tape import replay
 from .projection import Projection
-from .routed_batch import RoutedBatch, Routing
+from .routed_batch import Routing
 from .saved import label
+
+
+def _call(step: Callable[..., Any], *arguments: Any) -> Any:
+    return step(*arguments)
+
+
+def _begin(
+    ctx: Any, first: Projection, plan: Sorted | Routing, history: AmaxHistory | None, *roles: int
+) -> tuple[Tensor | None, Scaling]:
+    """Returns room for this call's amaxes, and where its quantizing passes find them."""
+    communicates = isinstance(plan, Routing) and plan.exchange is not None
+    ctx.run, ctx.history = replay if first.linear.backend.replayable and not communicates else _call, history
+    if history is None:
+        return None, None
+    observed = history.begin(first.linear.shape[0], first.weight.tensors[0].device)
+    return observed, history.scaling(observed, roles)
+
+
+def _save(ctx: Any, batch: Batch, observed: Tensor | None, probs: Tensor | None, *operands: Operand | None) -> None:
+    ctx.batch, own = batch.take_apart()
+    ctx.formats = [operand and operand.format for operand in operands]
+    buffers = [buffer for operand in operands for buffer in (operand[:2] if operand else (None, None))]
+    ctx.save_for_backward(*buffers, observed, probs, *own)
+
+
+def _restore(ctx: Any, *roles: int | None) -> tuple[Batch, Tensor | None, Tensor | None, list[Operand | None]]:
+    saved, scaling = iter(ctx.saved_tensors), None
+    operands = [Operand(next(saved), next(saved), format) for format in ctx.formats]
+    observed, probs, *own = saved
+    if observed is not None:
+        observed = observed.clone()  # Backward may run again, with another gradient.
+        scaling = ctx.history.scaling(observed, roles)
+    batch = Batch.put_together(ctx.batch, own, scaling)
+    return batch, observed, probs, [None if operand.codes is None else operand for operand in operands]
 
 
 class GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, linear: Projection, counts: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-        batch = Batch.plan(linear, len(x), counts)
-        x8, saved = batch.quantize_input(x)
-        batch.save(ctx, saved if linear.weight.needs_gradient else None)
-        ctx.linear = linear
-        return batch.finish(linear.forward(x8, batch.schedule))
+    def forward(
+        ctx: Any, projection: Projection, history: AmaxHistory | None, plan: Sorted, x: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        ctx.projection, linear = projection, projection.linear
+        observed, scaling = _begin(ctx, projection, plan, history, INPUT)
+        batch, saved, y = ctx.run(steps.linear_forward, linear, plan, scaling, x, *projection.forward_operands())
+        _save(ctx, batch, observed, None, saved if linear.needs_weight_gradient else None)
+        return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        batch, saved, _ = Batch.restore(ctx)
-        dy = batch.quantize_gradient(grad_y.contiguous(), ctx.linear)
-        grad_x, gradients = batch.input_backward(ctx.linear, dy, saved)
-        return None, None, grad_x, *gradients
+        projection, linear = ctx.projection, ctx.projection.linear
+        batch, observed, _, (saved,) = _restore(ctx, OUTPUT_GRADIENT if linear.multiplies_gradient else None)
+        grad_x, operands = ctx.run(
+            steps.linear_backward, linear, batch, grad_y.contiguous(), saved, projection.transposed()
+        )
+        if observed is not None:
+            ctx.history.record(observed)
+        return None, None, None, grad_x, *projection.parameter_gradients(operands, batch.schedule)
 
 
 class ExpertMLP(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layers: tuple[Projection, Activation, Projection],
-        plan: Tensor | Routing,
+        mlp: tuple[steps.Layers, Projection, Projection, AmaxHistory | None],
+        plan: Sorted | Routing,
         x: Tensor,
         probs: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
-        fc1, activation, fc2 = ctx.layers = layers
-        batch: Batch
-        if isinstance(plan, Routing):
-            batch, probs = RoutedBatch.sort(fc1, plan, probs)
-        else:
-            batch = Batch.plan(fc1, len(x), plan)
-        x8, saved = batch.quantize_input(x)
-        h = fc1.forward(x8, batch.schedule)
-        del x8
-        a8 = batch.activation_copies(h, fc2.weight.shape[2], rowwise=True)
-        batch.backend.passes.activate(h, probs, activation, batch.schedule, a8)
+        layers, fc1, fc2, history = ctx.mlp = mlp
+        observed, scaling = _begin(ctx, fc1, plan, history, INPUT, ACTIVATION)
+        for_backward = layers.fc2.needs_output_gradient
+        batch, saved, h, a8, probs = ctx.run(
+            steps.activation_forward, layers, plan, scaling, x, probs, *fc1.forward_operands(), for_backward
+        )
         label("input", *saved[:2])
-        label("preactivation", h)
-        batch.save(ctx, saved if fc1.weight.needs_gradient else None, h, probs)
-        assert a8.rowwise is not None
-        return batch.finish(fc2.forward(a8.rowwise, batch.schedule, probs))
+        label("preactivation", *h[:2] if h else ())
+        _save(ctx, batch, observed, probs, saved if layers.fc1.needs_weight_gradient or h is None else None, h)
+        return ctx.run(steps.output_forward, layers.fc2, batch, a8, probs, *fc2.forward_operands())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        fc1, activation, fc2 = ctx.layers
-        batch, saved, (h, probs) = Batch.restore(ctx)
-        passes, schedule = batch.backend.passes, batch.schedule
-        _, out_width, ffn_width = fc2.weight.shape
-
-        dots = activation_dots = bias_dots = bias = None
-        if ctx.needs_input_grad[3]:
-            blocks = count_blocks(ffn_width), count_blocks(out_width) if fc2.bias else 0
-            dots = h.new_zeros((sum(blocks), h.shape[0]), dtype=torch.float32)
-            activation_dots = dots[: blocks[0]]
-            if fc2.bias:
-                bias, bias_dots = fc2.bias.stack(), dots[blocks[0] :]
-        sum_weights = probs if fc2.needs_bias_gradient else None
-        dy = batch.quantize_gradient(grad_y.contiguous(), fc2, sum_weights, bias, bias_dots)
-
-        dh = batch.preactivation_gradient_copies(h, fc1)
-        a = batch.activation_copies(h, ffn_width, columnwise=fc2.weight.needs_gradient)
-        if fc2.needs_input_gradient:
-            grad_a = fc2.input_gradient(dy.rowwise, schedule)
-            passes.activate_backward(grad_a, h, probs, activation, schedule, dh, a, activation_dots)
-            del grad_a
-        elif fc2.weight.needs_gradient:
-            passes.activate(h, probs, activation, schedule, a)
-        fc2_gradients = batch.parameter_gradients(fc2, dy, batch.columns(a, batch.recipe.activation_columns))
-        del dy, a  # Before dx is allocated.
-
-        grad_x, fc1_gradients = batch.input_backward(fc1, dh, saved)
-        grad_probs = None if dots is None else batch.finish_probs_gradient(dots.sum(0).to(probs.dtype))
-        return None, None, grad_x, grad_probs, *fc1_gradients, *fc2_gradients
+        layers, fc1, fc2, history = ctx.mlp
+        batch, observed, probs, (saved, h) = _restore(
+            ctx,
+            ACTIVATION,
+            OUTPUT_GRADIENT if layers.fc2.multiplies_gradient else None,
+            PREACTIVATION_GRADIENT if layers.fc1.multiplies_gradient else None,
+        )
+        if h is None:
+            h = ctx.run(steps.recompute, layers.fc1, batch, saved, *fc1.forward_operands())
+        dh, grad_probs, operands = ctx.run(
+            steps.activation_backward,
+            *(layers, batch, grad_y.contiguous(), h, probs),
+            *(fc2.transposed(), fc2.stacked_bias(), ctx.needs_input_grad[3]),
+        )
+        fc2_gradients = fc2.parameter_gradients(operands, batch.schedule)
+        del h, operands  # Before dx is allocated.
+        if history is not None and observed is not None:
+            history.record(observed)
+        grad_x, operands = ctx.run(steps.input_backward, layers.fc1, batch, dh, saved, fc1.transposed())
+        return None, None, grad_x, grad_probs, *fc1.parameter_gradients(operands, batch.schedule), *fc2_gradients

@@ -21,6 +21,7 @@ class Backend:
     name: str
     passes_module: str
     gemm_module: str
+    replayable: bool = False  # Whether all its work is launches, which `tape.replay` can repeat.
 
     @functools.cached_property
     def passes(self) -> ModuleType:
@@ -31,8 +32,8 @@ class Backend:
         return importlib.import_module(f".kernels.{self.gemm_module}", __package__)
 
 
-GLUON = Backend("Gluon", "passes", "gemm_hopper")
-PORTABLE = Backend("Triton", "passes", "gemm_portable")
+GLUON = Backend("Gluon", "passes", "gemm_hopper", True)
+PORTABLE = Backend("Triton", "passes", "gemm_portable", True)
 EMULATED = Backend("PyTorch (FP8 emulated)", "twin_passes", "twin_gemm")
 UNQUANTIZED = Backend("torch._grouped_mm", "passes", "gemm_unquantized")
 UNQUANTIZED_TWIN = Backend("PyTorch", "twin_passes", "gemm_unquantized")

@@ -1,18 +1,28 @@
 """The rows of one call: how they split among the experts, and the quantized copies that its products read."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from .backends import Backend
 from .formats import Format
-from .history import ACTIVATION, INPUT, OUTPUT_GRADIENT, PREACTIVATION_GRADIENT, AmaxHistory
+from .history import ACTIVATION, INPUT, OUTPUT_GRADIENT, PREACTIVATION_GRADIENT
 from .kernels.groups import Schedule
-from .kernels.layout import Copies, Operand, allocate_transpose
-from .kernels.members import upload
-from .projection import Gradients, Projection
+from .kernels.layout import Copies, Delayed, Factors, Operand, allocate_transpose
+from .linear import Linear, ParameterOperands
 from .recipes import Recipe
+
+Scaling = tuple[Delayed | None, ...] | None
+"""By role, for the `delayed` recipe."""
+
+
+class Sorted(NamedTuple):
+    """Each expert's number of rows, on the rows' device."""
+
+    counts: Tensor
+    may_have_tail: bool  # Counts that the host has not seen may leave the last rows to no expert.
 
 
 @dataclass
@@ -21,40 +31,30 @@ class Batch:
 
     recipe: Recipe
     backend: Backend
-    history: AmaxHistory | None
-    rows: int
-    may_have_tail: bool  # Counts on the device may leave the last rows to no expert.
+    may_have_tail: bool
+    scaling: Scaling
     schedule: Schedule
-    observed: Tensor | None  # This call's amaxes, for the history.
 
-    TENSORS: ClassVar[tuple[str, ...]] = ("observed",)
+    TENSORS: ClassVar[int] = 0  # How many of the fields after `schedule` are tensors.
 
     @classmethod
-    def plan(cls, projection: Projection, rows: int, counts: Tensor, *more_fields: Any) -> Self:
-        recipe, backend, history, device = (
-            projection.recipe,
-            projection.backend,
-            projection.history,
-            projection.weight.tensors[0].device,
-        )
-        observed = history.begin(len(counts), device) if history else None
-        schedule = backend.passes.make_schedule(upload(counts, device), rows)
-        return cls(recipe, backend, history, rows, not counts.is_cpu, schedule, observed, *more_fields)
+    def plan(cls, linear: Linear, rows: int, plan: Sorted, scaling: Scaling, *more_fields: Any) -> Self:
+        schedule = linear.backend.passes.make_schedule(plan.counts, rows)
+        return cls(linear.recipe, linear.backend, plan.may_have_tail, scaling, schedule, *more_fields)
 
-    def save(self, ctx: Any, x: Operand | None, *tensors: Tensor | None) -> None:
-        """The tensors among the fields go through `save_for_backward` too."""
-        fields = dict(vars(self))
-        own = [*fields.pop("schedule"), *map(fields.pop, self.TENSORS)]
-        ctx.save_for_backward(*(x[:2] if x else (None, None)), *own, *tensors)
-        ctx.batch = type(self), fields
+    def take_apart(self) -> tuple[tuple[Any, ...], list[Tensor]]:
+        """The tensors go through `save_for_backward`."""
+        recipe, backend, may_have_tail, _, schedule, *more = vars(self).values()
+        return (type(self), recipe, backend, may_have_tail, more[self.TENSORS :]), [*schedule, *more[: self.TENSORS]]
 
     @staticmethod
-    def restore(ctx: Any) -> tuple["Batch", Operand, list[Any]]:
-        (cls, fields), (codes, scales, tiles, starts, *tensors) = ctx.batch, ctx.saved_tensors
-        batch = cls(**fields, schedule=Schedule(tiles, starts), **{name: tensors.pop(0) for name in cls.TENSORS})
-        if batch.observed is not None:
-            batch.observed = batch.observed.clone()  # Backward may run again, with another gradient.
-        return batch, Operand(codes, scales, batch.recipe.rows), tensors
+    def put_together(fields: tuple[Any, ...], tensors: list[Tensor], scaling: Scaling) -> "Batch":
+        cls, *first, last = fields
+        return cls(*first, scaling, Schedule(*tensors[:2]), *tensors[2:], *last)
+
+    def count_rows(self, like: Tensor) -> int:
+        """`like` is one of the call's matrices, which in a subclass may have a row for each token."""
+        return like.shape[0]
 
     def _copies(
         self,
@@ -66,30 +66,28 @@ class Batch:
         column_sums: bool = False,
         parts: int = 1,
     ) -> Copies:
-        delayed = self.history.scaling(role, self.observed) if self.history and self.observed is not None else None
-        shape, rows = (self.rows, cols), self.recipe.rows
+        shape, rows, delayed = (self.count_rows(like), cols), self.recipe.rows, self.scaling and self.scaling[role]
         if columnwise and rows and rows.per_row:  # A pass holds whole rows or square tiles. See `columns`.
             rowwise, columnwise = rows, None
-        return Copies.allocate(like, shape, self.schedule, rowwise, columnwise, column_sums, parts, delayed)
+        return Copies.allocate(like, shape, self.schedule, rowwise, columnwise, column_sums, parts, delayed or None)
 
-    def activation_copies(self, h: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
+    def activation_copies(self, like: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
         recipe = self.recipe
         if recipe.rows is None and (rowwise or columnwise):
-            return Copies().unquantized(h.new_empty((h.shape[0], cols)))
+            return Copies().unquantized(like.new_empty((self.count_rows(like), cols)))
         by_row, by_column = recipe.rows if rowwise else None, recipe.activation_columns if columnwise else None
-        return self._copies(ACTIVATION, h, cols, by_row, by_column)
+        return self._copies(ACTIVATION, like, cols, by_row, by_column)
 
-    def _gradient_copies(self, role: int, like: Tensor, projection: Projection) -> Copies:
-        """Room for what `projection` needs of its output's gradient."""
-        by_row = (self.recipe.gradient_rows or self.recipe.rows) if projection.needs_input_gradient else None
-        by_column = self.recipe.gradient_columns if projection.weight.needs_gradient else None
-        sums = projection.needs_bias_gradient
-        return self._copies(role, like, like.shape[1], by_row, by_column, sums, projection.parts)
+    def _gradient_copies(self, role: int, like: Tensor, linear: Linear) -> Copies:
+        """Room for what `linear` needs of its output's gradient."""
+        by_row = (self.recipe.gradient_rows or self.recipe.rows) if linear.needs_input_gradient else None
+        by_column = self.recipe.gradient_columns if linear.needs_weight_gradient else None
+        return self._copies(role, like, linear.shape[1], by_row, by_column, linear.needs_bias_gradient, linear.parts)
 
-    def preactivation_gradient_copies(self, h: Tensor, projection: Projection) -> Copies:
-        copies = self._gradient_copies(PREACTIVATION_GRADIENT, h, projection)
-        if self.recipe.rows is None and (projection.needs_input_gradient or projection.weight.needs_gradient):
-            return copies.unquantized(h.new_empty(h.shape))
+    def preactivation_gradient_copies(self, like: Tensor, linear: Linear) -> Copies:
+        copies = self._gradient_copies(PREACTIVATION_GRADIENT, like, linear)
+        if self.recipe.rows is None and linear.multiplies_gradient:
+            return copies.unquantized(like.new_empty((self.count_rows(like), linear.shape[1])))
         return copies
 
     def quantize_input(self, x: Tensor, sources: Tensor | None = None) -> tuple[Operand, Operand]:
@@ -103,11 +101,15 @@ class Batch:
         return operand, operand
 
     def quantize_gradient(
-        self, grad: Tensor, projection: Projection, *side_products: Tensor | None, sources: Tensor | None = None
+        self, grad: Tensor, linear: Linear, *side_products: Tensor | None, sources: Tensor | None = None
     ) -> Copies:
         """`side_products` are the probabilities, bias and row dots of `passes.quantize`."""
-        copies = self._gradient_copies(OUTPUT_GRADIENT, grad, projection)
-        if self.recipe.rows is not None or projection.bias:
+        copies = self._gradient_copies(OUTPUT_GRADIENT, grad, linear)
+        if (
+            self.recipe.rows is not None
+            or linear.needs_bias_gradient
+            or any(side is not None for side in side_products)
+        ):
             self.backend.passes.quantize(grad, self.schedule, copies, *side_products, sources=sources)
         return copies.unquantized(grad) if self.recipe.rows is None else copies
 
@@ -117,8 +119,9 @@ class Batch:
             self.backend.passes.zero_tail(out, self.schedule)
         return out
 
-    def finish_probs_gradient(self, grad: Tensor) -> Tensor:
-        return grad
+    def sum_dots(self, dots: Tensor, more_dots: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The probabilities' gradient, as the caller gets it."""
+        return self.backend.passes.sum_dots(dots, more_dots, self.schedule, dtype)
 
     def columns(self, copies: Copies, format: Format | None, sources: Tensor | None = None) -> Operand | None:
         """The column-wise copy, made from the row-wise one if no pass has written it."""
@@ -128,21 +131,13 @@ class Batch:
         self.backend.passes.requantize(copies.rowwise, self.schedule, transposed, sources)
         return transposed.columnwise
 
+    def input_rows(self, saved: Operand) -> Operand:
+        return saved
+
     def input_columns(self, saved: Operand) -> Operand | None:
         return self.columns(Copies(saved), self.recipe.activation_columns)
 
-    def parameter_gradients(self, projection: Projection, grad: Copies, x: Operand | None) -> Gradients:
+    def parameter_operands(self, linear: Linear, grad: Copies, x: Operand | None) -> ParameterOperands:
         """`x` is column-wise."""
-        columns = self.columns(grad, self.recipe.gradient_columns) if projection.weight.needs_gradient else None
-        return projection.parameter_gradients(columns, x, grad.column_sums, self.schedule)
-
-    def input_backward(self, projection: Projection, grad: Copies, saved: Operand) -> tuple[Tensor | None, Gradients]:
-        """Backward of the projection that read the input, which ends the call."""
-        if self.history and self.observed is not None:
-            self.history.record(self.observed)
-        grad_x = None
-        if projection.needs_input_gradient:
-            assert grad.rowwise is not None
-            grad_x = self.finish(projection.input_gradient(grad.rowwise, self.schedule))
-        x = self.input_columns(saved) if projection.weight.needs_gradient else None
-        return grad_x, self.parameter_gradients(projection, grad, x)
+        columns = self.columns(grad, self.recipe.gradient_columns) if linear.needs_weight_gradient else None
+        return ParameterOperands(Factors(columns, x, self.schedule) if columns and x else None, grad.column_sums)

@@ -1,6 +1,9 @@
 """Check what callers pass, so that a mistake is an error that names it and never a stray memory access."""
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +26,14 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
 
 
-def check_floats(name: str, tensor: Tensor) -> None:
-    check_dtype(name, tensor.dtype)
+def check_plain(name: str, tensor: Tensor) -> None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(tensor).__name__}, but the kernels read plain local tensors.")
+
+
+def check_floats(name: str, tensor: Tensor) -> None:
+    check_dtype(name, tensor.dtype)
+    check_plain(name, tensor)
 
 
 def check_integers(name: str, tensor: Tensor) -> None:
@@ -76,19 +83,31 @@ def check_factors(name: str, factors: Tensor | None, shape: torch.Size, device: 
     return factors.contiguous()
 
 
-def check_per_expert(name: str, tensors: PerExpert, ndim: int, device: torch.device) -> tuple[int, ...]:
-    """Return the shape that the tensors have, or would have if they were stacked."""
-    members = [tensors] if isinstance(tensors, Tensor) else tensors
-    if not members:
-        raise ValueError(f"{name} holds no experts.")
-    kinds = {(member.shape, member.dtype, member.device) for member in members}
-    if len(kinds) > 1:
+@functools.lru_cache(maxsize=1024)
+def _check_alike(name: str, members: tuple[weakref.ref[Any], ...], *fingerprint: Hashable) -> None:
+    """Tensors that have kept their addresses are not looked at again."""
+    tensors: list[Any] = [member() for member in members]
+    if len(kinds := {(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors}) > 1:
         raise ValueError(f"Every expert's {name} must have the same shape, dtype and device, but they have {kinds}.")
-    first = members[0]
-    shape = tuple(first.shape) if first is tensors else (len(members), *first.shape)
+    for tensor in tensors:
+        check_plain(name, tensor)
+
+
+def check_per_expert(
+    name: str, tensors: PerExpert, ndim: int, device: torch.device, floats: bool = True
+) -> tuple[tuple[int, ...], bool]:
+    """Return the shape that the tensors have, or would have if they were stacked, and whether they are contiguous."""
+    if not isinstance(tensors, Tensor) and not tensors:
+        raise ValueError(f"{name} holds no experts.")
+    first = tensors if isinstance(tensors, Tensor) else tensors[0]
+    shape = tuple(first.shape) if first is tensors else (len(tensors), *first.shape)
     if len(shape) != ndim or not shape[0]:
         raise ValueError(f"{name} must have {ndim} dimensions, the first for the experts, but is {list(shape)}.")
-    check_floats(name, first)
+    if floats:
+        check_floats(name, first)
     if first.device != device:
         raise ValueError(f"{name} is on {first.device}, but x is on {device}.")
-    return shape
+    if first is tensors:
+        return shape, first.is_contiguous()
+    _check_alike(name, tuple(map(weakref.ref, tensors)), shape, first.dtype, tuple(map(Tensor.data_ptr, tensors)))
+    return shape, all(map(Tensor.is_contiguous, tensors))

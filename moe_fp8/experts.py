@@ -1,11 +1,14 @@
 """The experts of one MoE layer, as a module."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 from .activations import Activation, get_activation
 from .backends import select_backend
 from .checks import Counts, check_width
+from .frozen import check_recipe, freeze
 from .history import AmaxHistory, HistoryKeepingModule
 from .kernels.members import PerExpert
 from .ops import expert_mlp
@@ -63,6 +66,14 @@ class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
             nn.init.uniform_(weight, -bound, bound)
             if bias is not None:
                 nn.init.uniform_(bias, -bound, bound)
+
+    def freeze_to_fp8(self) -> Self:
+        """Keep the weights only as FP8 codes, and train them no further. Biases stay as they are."""
+        check_recipe(self.recipe)
+        self.weight_cache.entries.clear()
+        self.fc1_weight = freeze(self.fc1_weight, self.activation.parts)
+        self.fc2_weight = freeze(self.fc2_weight, 1)
+        return self
 
     def forward(self, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None = None) -> Tensor:
         """`x` is [rows, hidden_size], sorted by expert. `probs` is [rows], and scales each output row."""

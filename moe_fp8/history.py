@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -51,10 +52,14 @@ class AmaxHistory:
             self.load(self.window)
         return torch.zeros_like(self._known)
 
-    def scaling(self, role: int, observed: Tensor) -> Delayed:
+    def scaling(self, observed: Tensor, roles: Container[int | None]) -> tuple[Delayed | None, ...]:
+        """For each of the `roles` that a call is about to quantize in."""
         # A graph outlives this knowledge: a checkpoint may be loaded between its replays.
-        complete = self._complete.setdefault(role, False) and not capturing(observed)
-        return Delayed(self._known[role], observed[role], complete)
+        trusted = not capturing(observed)
+        return tuple(
+            Delayed(known, own, self._complete.setdefault(role, False) and trusted) if role in roles else None
+            for role, known, own in zip(ROLES, self._known.unbind(), observed.unbind(), strict=True)
+        )
 
     def record(self, observed: Tensor) -> None:
         torch.maximum(self._recorded, observed.nan_to_num_(nan=0.0, posinf=0.0), out=self._recorded)

@@ -1,22 +1,27 @@
 """The functions that modules and adapters call."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from .activations import Activation, get_activation
 from .autograd import ExpertMLP, GroupedLinear
-from .backends import select_backend
+from .backends import Backend, select_backend
+from .batch import Sorted
 from .checks import Counts, check_counts, check_factors, check_matrix, check_width
 from .eager import eager
+from .frozen import check_recipe, frozen_shape
 from .history import AmaxHistory
-from .kernels.members import PerExpert
-from .projection import ExpertParameter, Projection
+from .kernels.members import PerExpert, upload
+from .linear import Linear
+from .parameters import ExpertParameter
+from .projection import Projection
 from .recipes import Recipe, get_recipe
 from .routed_batch import Routing
 from .sinks import GradientSink
+from .steps import Layers
 from .tensor.classes import Wrapper
 from .weight_cache import WeightCache
 
@@ -56,18 +61,47 @@ def _check_projection(weight: ExpertParameter, bias: ExpertParameter | None, exp
     check_width(f"The output width of {weight.name}" + (" (gate or up alone)" if parts == 2 else ""), n / parts)
     if bias is not None and bias.shape != (experts, n):
         raise ValueError(f"{bias.name} must be {[experts, n]}, not {list(bias.shape)}.")
+    if (
+        weight.scales is not None
+        and weight.parts != parts
+        and (weight.parts > 1 or len(frozen_shape((n, k), parts)) > 2)
+    ):
+        raise ValueError(
+            f"{weight.name} must be quantized as {list(frozen_shape(weight.shape, parts))}, so that blocks restart "
+            "between gate and up, and nowhere else."
+        )
 
 
-def _projection_builder(
-    x: Tensor, recipe: Recipe, cache: WeightCache | None, history: AmaxHistory | None
-) -> Callable[[ExpertParameter, ExpertParameter | None, int, bool], Projection]:
-    """Fill in the fields that a call's projections share."""
+def _sorted(tokens_per_expert: Counts, x: Tensor, experts: int) -> Sorted:
+    counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
+    return Sorted(upload(counts, x.device), not counts.is_cpu)
+
+
+def _history(recipe: Recipe, history: AmaxHistory | None) -> AmaxHistory | None:
     if recipe.delayed and history is None:
         raise ValueError(
             f"The {recipe.name!r} recipe needs history=, an AmaxHistory that this layer keeps across steps."
         )
-    backend = select_backend(recipe, x.device)
-    return functools.partial(Projection, recipe, backend, x.dtype, cache, history if recipe.delayed else None)
+    return history if recipe.delayed else None
+
+
+_linear = functools.lru_cache(maxsize=1024)(Linear)
+
+
+def _projection(
+    recipe: Recipe,
+    backend: Backend,
+    dtype: torch.dtype,
+    cache: WeightCache | None,
+    weight: ExpertParameter,
+    bias: ExpertParameter | None,
+    parts: int,
+    needs_input_gradient: bool,
+) -> Projection:
+    if weight.scales is not None:
+        check_recipe(recipe)
+    gradients = needs_input_gradient, bool(weight.inputs), bool(bias and bias.inputs)
+    return Projection(_linear(recipe, backend, dtype, weight.shape, parts, *gradients), weight, bias, cache)
 
 
 @eager
@@ -91,10 +125,11 @@ def grouped_linear(
     given = _parameters(x, sinks, weight=weight, bias=bias)
     experts = given["weight"].shape[0]
     _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
-    counts = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
-    linear = _projection_builder(x, recipe, cache, history)(given["weight"], given.get("bias"), 1, _needs_gradient(x))
+    plan = _sorted(tokens_per_expert, x, experts)
+    build = functools.partial(_projection, recipe, select_backend(recipe, x.device), x.dtype, cache)
+    linear = build(given["weight"], given.get("bias"), 1, _needs_gradient(x))
     with torch.cuda.device_of(x):
-        return GroupedLinear.apply(linear, counts, x, *linear.tensors)
+        return GroupedLinear.apply(linear, _history(recipe, history), plan, x, *linear.inputs)
 
 
 @eager
@@ -126,16 +161,17 @@ def expert_mlp(
     experts, fc1_width, _ = first[0].shape
     _check_projection(*first, experts, x.shape[1], activation.parts)
     _check_projection(*second, experts, fc1_width // activation.parts, 1)
-    plan: Tensor | Routing
+    plan: Sorted | Routing
     if isinstance(tokens_per_expert, Routing):
         plan = tokens_per_expert.checked(x)
         probs = check_factors("weights", probs, plan.expert_ids.shape, x.device)
     else:
-        plan = check_counts("tokens_per_expert", tokens_per_expert, x.shape[0], x.device, experts)
+        plan = _sorted(tokens_per_expert, x, experts)
         probs = check_factors("probs", probs, x.shape[:1], x.device)
 
-    build = _projection_builder(x, recipe, cache, history)
+    build = functools.partial(_projection, recipe, select_backend(recipe, x.device), x.dtype, cache)
     fc1 = build(*first, activation.parts, _needs_gradient(x))
-    fc2 = build(*second, 1, fc1.needs_output_gradient or _needs_gradient(probs))
+    fc2 = build(*second, 1, fc1.linear.needs_output_gradient or _needs_gradient(probs))
+    mlp = Layers(fc1.linear, activation, fc2.linear), fc1, fc2, _history(recipe, history)
     with torch.cuda.device_of(x):
-        return ExpertMLP.apply((fc1, activation, fc2), plan, x, probs, *fc1.tensors, *fc2.tensors)
+        return ExpertMLP.apply(mlp, plan, x, probs, *fc1.inputs, *fc2.inputs)

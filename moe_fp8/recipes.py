@@ -1,9 +1,11 @@
 """Recipes: which format each operand of the three products has."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from .formats import FORMATS, Format
-from .presets import look_up
+
+PREACTIVATIONS = ("bf16", "fp8", "recomputed")
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,14 @@ class Recipe:
     activation_columns: Format | None = None
     gradient_rows: Format | None = None  # Where they differ from `rows`.
     delayed: bool = False  # Whether activations and gradients take their scales from an `AmaxHistory`.
+    preactivation: str = "bf16"  # How the MLP keeps it for backward: one of `PREACTIVATIONS`.
+
+    def __post_init__(self) -> None:
+        if self.preactivation not in PREACTIVATIONS:
+            raise ValueError(f"preactivation must be one of {list(PREACTIVATIONS)}, not {self.preactivation!r}.")
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # Every call hashes its recipe several times.
 
     @property
     def per_token(self) -> bool:
@@ -42,8 +52,19 @@ RECIPES = {
 }
 
 
+_VARIANTS = {
+    f"{name}+{kept}_preactivation": dataclasses.replace(recipe, preactivation=kept)
+    for name, recipe in RECIPES.items()
+    for kept in PREACTIVATIONS[1:]
+} | RECIPES
+_SERVED = set(_VARIANTS.values())
+
+
 def get_recipe(recipe: str | Recipe) -> Recipe:
-    found = look_up(recipe, RECIPES, Recipe)
-    if (preset := RECIPES.get(found.name)) is not found and preset != found:
-        raise ValueError(f"No GEMM serves {found}. Choose from: {', '.join(RECIPES)}.")
+    found = _VARIANTS.get(recipe.lower()) if isinstance(recipe, str) else recipe
+    if not isinstance(found, Recipe) or found not in _SERVED:
+        raise ValueError(
+            f"{'No GEMM serves' if isinstance(recipe, Recipe) else 'Unknown recipe'} {recipe!r}. Choose from: "
+            f"{', '.join(RECIPES)}, each also with +fp8_preactivation or +recomputed_preactivation."
+        )
     return found

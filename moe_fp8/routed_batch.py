@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from .batch import Batch
+from .batch import Batch, Scaling, Sorted
 from .checks import check_integers
 from .exchange import Exchange
 from .kernels.groups import Even
 from .kernels.layout import Copies, Operand
-from .projection import Projection
+from .linear import Linear
 
 
-@dataclass(frozen=True)
+@dataclass
 class Routing:
     """Each token's experts, as [tokens, k]. With an `exchange`, these are the tokens that arrive through it."""
 
@@ -40,22 +41,26 @@ class RoutedBatch(Batch):
     slots: Tensor
     exchange: Exchange | None
 
-    TENSORS: ClassVar[tuple[str, ...]] = (*Batch.TENSORS, "sources", "slots")
+    TENSORS: ClassVar[int] = 2
 
     @classmethod
     def sort(
-        cls, projection: Projection, routing: Routing, weights: Tensor | None
+        cls, linear: Linear, routing: Routing, scaling: Scaling, weights: Tensor | None
     ) -> tuple["RoutedBatch", Tensor | None]:
         """Also returns each row's weight."""
-        ids, experts = routing.expert_ids, projection.weight.shape[0]
-        routes, counts, probs = projection.backend.passes.sort_pairs(ids, weights, experts)
-        return cls.plan(projection, ids.numel(), counts, *routes, routing.exchange), probs
+        routes, counts, probs = linear.backend.passes.sort_pairs(routing.expert_ids, weights, linear.shape[0])
+        return cls.plan(
+            linear, routes.sources.shape[0], Sorted(counts, True), scaling, *routes, routing.exchange
+        ), probs
+
+    def count_rows(self, like: Tensor) -> int:
+        return self.sources.shape[0]
 
     def _fetch(self, values: Tensor) -> Operand:
         """The tokens that `sources` count, quantized if the recipe can do that once for all experts."""
         tokens: Operand | None = Operand(values)
         if self.recipe.per_token:
-            whole = Even(1, len(values))
+            whole = Even(1, values.shape[0])
             copies = Copies.allocate(values, values.shape, whole, self.recipe.rows)
             self.backend.passes.quantize(values, whole, copies)
             tokens = copies.rowwise
@@ -65,7 +70,8 @@ class RoutedBatch(Batch):
     def _gather(self, tokens: Operand) -> Operand:
         if tokens.format is None:
             return Operand(tokens.codes.index_select(0, self.sources))
-        copies = Copies.allocate(tokens.codes, (self.rows, tokens.codes.shape[1]), self.schedule, tokens.format)
+        shape = self.sources.shape[0], tokens.codes.shape[1]
+        copies = Copies.allocate(tokens.codes, shape, self.schedule, tokens.format)
         self.backend.passes.gather(tokens, self.sources, self.schedule, copies)
         assert copies.rowwise is not None
         return copies.rowwise
@@ -76,6 +82,9 @@ class RoutedBatch(Batch):
             return self._gather(tokens), tokens
         return super().quantize_input(tokens.codes, self.sources)
 
+    def input_rows(self, saved: Operand) -> Operand:
+        return self._gather(saved) if self.recipe.rows is None or self.recipe.per_token else saved
+
     def input_columns(self, saved: Operand) -> Operand | None:
         if self.recipe.rows is None:
             return self._gather(saved)
@@ -84,22 +93,22 @@ class RoutedBatch(Batch):
         )
 
     def quantize_gradient(
-        self, grad: Tensor, projection: Projection, *side_products: Tensor | None, sources: Tensor | None = None
+        self, grad: Tensor, linear: Linear, *side_products: Tensor | None, sources: Tensor | None = None
     ) -> Copies:
         tokens = Operand(grad) if self.exchange is None else self._fetch(grad)
         if self.recipe.rows is None:
-            return super().quantize_gradient(self._gather(tokens).codes, projection, *side_products)
+            return super().quantize_gradient(self._gather(tokens).codes, linear, *side_products)
         if tokens.format is None:
-            return super().quantize_gradient(tokens.codes, projection, *side_products, sources=self.sources)
-        if projection.bias is None:
+            return super().quantize_gradient(tokens.codes, linear, *side_products, sources=self.sources)
+        if not linear.needs_bias_gradient and all(side is None for side in side_products):
             return Copies(self._gather(tokens))
         values = grad.new_empty(tokens.codes.shape)  # The bias's gradient is summed from values.
         self.backend.passes.dequantize(tokens, Even(1, len(values)), values)
-        return super().quantize_gradient(values, projection, *side_products, sources=self.sources)
+        return super().quantize_gradient(values, linear, *side_products, sources=self.sources)
 
     def finish(self, out: Tensor) -> Tensor:
         tokens = self.backend.passes.combine(out, self.slots, self.schedule)
         return tokens if self.exchange is None else self.exchange.send_back(tokens)
 
-    def finish_probs_gradient(self, grad: Tensor) -> Tensor:
-        return grad.index_select(0, self.slots.flatten()).view(self.slots.shape)
+    def sum_dots(self, dots: Tensor, more_dots: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.backend.passes.sum_dots(dots, more_dots, self.schedule, dtype, self.slots)

@@ -30,6 +30,10 @@ class GradientSink:
         write(self.buffer, not self._zeroed)
         self._zeroed = False
 
+    def inputs(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those of the parameters that take part in autograd's graph. Each costs the host some microseconds."""
+        return parameters
+
     def placeholders(self, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        """What autograd is given in place of the parameters' gradients."""
+        """What autograd is given in place of the gradients of the `inputs`."""
         return [None] * len(parameters)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...backends import select_backend
 from ...checks import check_width
+from ...frozen import check_recipe, frozen_shape
 from ...history import AmaxHistory, HistoryKeepingModule
 from ...ops import expert_mlp
 from ...recipes import get_recipe
@@ -68,10 +69,25 @@ class MegatronExperts(MegatronModule, WeightCachingModule, HistoryKeepingModule)
         for name, linear in (("fc1", self.linear_fc1), ("fc2", self.linear_fc2)):
             for kind, tensors in linear().items():
                 parameters[f"{name}_{kind}"] = tensors
-                if sink := linear.sink_for(tensors):
+                if sink := linear.sink_for(kind, tensors):
                     sinks[f"{name}_{kind}"] = sink
         parameters.update(activation=self.activation, recipe=self.recipe, cache=self.weight_cache, history=self.history)
         return expert_mlp(x, tokens_per_expert=tokens_per_expert, probs=probs, sinks=sinks, **parameters), None
+
+    def freeze_to_fp8(self) -> None:
+        """Keep the weights only as FP8 codes, and train them no further. Call it before DDP wraps the model."""
+        check_recipe(self.recipe)
+        weight = self.linear_fc1.get_parameter("weight0")
+        if any("main_grad" in vars(parameter) for parameter in self.parameters()):
+            raise RuntimeError("Freeze the experts before DDP wraps the model, since DDP's buffers keep the weights.")
+        if weight.shape != frozen_shape(weight.shape, self.activation.parts):
+            raise ValueError(
+                "Frozen gated experts need a local moe_ffn_hidden_size that is a multiple of 128, since checkpoints "
+                f"cut between gate and up. It is {len(weight) // 2}."
+            )
+        self.weight_cache.entries.clear()
+        self.linear_fc1.freeze_to_fp8()
+        self.linear_fc2.freeze_to_fp8()
 
     def backward_dw(self) -> None:
         self.linear_fc2.backward_dw()

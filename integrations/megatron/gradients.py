@@ -1,6 +1,8 @@
 """Send parameter gradients straight into the `main_grad` buffers of Megatron's DDP."""
 
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from ...sinks import GradientSink, Write
 
 _SET_BY_DDP = {"main_grad", "grad_added_to_main_grad"}
+_MAIN_GRAD, _WRITTEN, _TRAINED = map(operator.attrgetter, ("main_grad", "grad_added_to_main_grad", "requires_grad"))
 
 
 class MainGradSink(GradientSink):
@@ -37,15 +40,51 @@ class MainGradSink(GradientSink):
         return unread_gradients(parameters) if self.backlog is None else super().placeholders(parameters)
 
     def _write(self, write: Write) -> None:
-        states = [vars(parameter) for parameter in self.parameters]
         # DDP clears this flag when it zeroes the buffer.
-        written = any(state["grad_added_to_main_grad"] for state in states)
-        write([state["main_grad"] for state in states], written)
-        for state in states:
-            state["grad_added_to_main_grad"] = True
+        written = list(map(_WRITTEN, self.parameters))
+        write(list(map(_MAIN_GRAD, self.parameters)), any(written))
+        if not all(written):
+            for parameter in self.parameters:
+                vars(parameter)["grad_added_to_main_grad"] = True
+
+
+class LedSink(MainGradSink):
+    """Only the first expert's parameter passes through autograd. When its gradient is ready, so are the others'.
+
+    Autograd and DDP's hook cost the host about 20 µs a parameter, which with many experts exceeds the GPU's time.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], ddp: Any) -> None:
+        super().__init__(parameters, None)
+        self._ddp, self._due = ddp, False
+        # In the order of DDP's buckets.
+        self._followers = [(parameter, ddp._make_backward_post_hook(parameter)) for parameter in parameters[:0:-1]]
+        parameters[0].register_post_accumulate_grad_hook(self._tell_ddp)
+
+    def serves(self, parameters: Sequence[Tensor]) -> bool:
+        return all(map(operator.is_, parameters, self.parameters)) and all(map(_TRAINED, parameters))
+
+    def inputs(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        return parameters[:1]
+
+    def accept(self, write: Write) -> None:
+        super().accept(write)
+        self._due = True
+
+    def _tell_ddp(self, leader: Tensor) -> None:
+        due, self._due = self._due, False
+        # At any other time, DDP's hook only drops the placeholder.
+        if (
+            due
+            and self._ddp.ddp_config.overlap_grad_reduce
+            and self._ddp.param_to_bucket_group[leader].is_last_microbatch
+        ):
+            for parameter, hook in self._followers:
+                parameter.grad = leader.grad
+                hook()
 
 
 def unread_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     """DDP's hook insists on a `.grad`, and then drops it. Autograd keeps an alias without copying it."""
     scratch = torch.empty_like(parameters[0])
-    return [scratch.detach() for _ in parameters]
+    return [scratch, *(scratch.detach() for _ in parameters[1:])]

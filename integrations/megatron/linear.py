@@ -12,7 +12,8 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from ...checks import check_width
-from .gradients import MainGradSink, unread_gradients
+from ...frozen import freeze
+from .gradients import LedSink, MainGradSink, unread_gradients
 
 
 class ExpertLinear(nn.Module):
@@ -34,6 +35,7 @@ class ExpertLinear(nn.Module):
         self._names = {kind: [f"{kind}{index}" for index in range(experts)] for kind in kinds}
         self._backlog: list[Callable[[], None]] = []
         self._delayed_hooks: list[Callable[[], None]] = []
+        self._led: dict[str, LedSink] = {}
 
         local_shape, ranks = list(shape), groups.expt_tp.size()
         check_width("moe_ffn_hidden_size / expert_tensor_parallel_size", shape[partition_dim] / parts / ranks)
@@ -68,12 +70,24 @@ class ExpertLinear(nn.Module):
             with layers.get_cuda_rng_tracker().fork(layers.get_expert_parallel_rng_tracker_name()):
                 init_method(weight)
 
+    def freeze_to_fp8(self) -> None:
+        for name in self._names["weight"]:
+            frozen = freeze(weight := self.get_parameter(name), self.parts)
+            vars(frozen).update({key: value for key, value in vars(weight).items() if key not in vars(frozen)})
+            self.register_parameter(name, frozen)
+
     def forward(self) -> dict[str, list[Tensor]]:
         """Return the weights, and the biases if any. Being called runs the hooks in which DDP waits for them."""
         parameters: dict[str, Any] = self._parameters  # `getattr` is slow on a module, and this runs on every call.
-        return {kind: [parameters[name] for name in names] for kind, names in self._names.items()}
+        return {kind: [*map(parameters.__getitem__, names)] for kind, names in self._names.items()}
 
-    def sink_for(self, parameters: list[Tensor]) -> MainGradSink | None:
+    def join(self, ddp: Any) -> None:
+        given = {} if self._delayed_hooks else self.forward()
+        self._led = {kind: LedSink(tensors, ddp) for kind, tensors in given.items() if MainGradSink.fits(tensors)}
+
+    def sink_for(self, kind: str, parameters: list[Tensor]) -> MainGradSink | None:
+        if (led := self._led.get(kind)) and led.serves(parameters):
+            return led
         # Only if DDP has handed over its hooks will it wait for `backward_dw` before it reduces.
         backlog = self._backlog if self._delayed_hooks else None
         return MainGradSink(parameters, backlog) if MainGradSink.fits(parameters) else None

@@ -19,6 +19,7 @@ from torch import nn
 
 from ...backends import select_backend
 from ...weight_cache import reuse_weights
+from .data_parallel import follow_ddp
 from .dispatchers import replace_dispatcher
 from .experts import MegatronExperts, SequentiallyInitializedExperts
 from .fallbacks import mend_fallbacks
@@ -48,6 +49,7 @@ def install(recipe: str | None = None, fp8_dispatch: bool = False) -> None:
         for wrapper in _BaseDataParallel.__subclasses__():
             if "FullySharded" in wrapper.__name__:
                 wrap(wrapper, "__init__", _refuse_fsdp)
+        follow_ddp()
         mend_optimizer()
         mend_names()
         accept_quantized_shards()

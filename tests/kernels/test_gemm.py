@@ -5,7 +5,7 @@ import torch
 
 from moe_fp8.backends import select_backend
 from moe_fp8.kernels import twin_gemm, twin_passes
-from moe_fp8.kernels.layout import Copies, allocate_weights
+from moe_fp8.kernels.layout import Copies, Factors, allocate_weights
 from moe_fp8.recipes import RECIPES
 
 from ..reference import UNALIGNED, relative_error
@@ -91,7 +91,7 @@ def test_weight_gradient(gemm, recipe, counts, m, n, dtype, add):
         # Unevenly spaced, with gaps that must stay as they are.
         buffer = torch.full((experts, m * n + 64), 7, dtype=dtype, device=x.codes.device)
         sinks = [buffer[e, e % 3 * 16 :][: m * n].view(m, n) for e in range(experts)]
-        module.weight_gradient(grad, x, schedule, sinks, add)
+        module.weight_gradient([Factors(grad, x, schedule)], sinks, add)
         assert sinks[counts.index(0)].eq(7 if add else 0).all()
         buffers.append(buffer)
     assert max(map(relative_error, *buffers)) < TOLERANCE[dtype]
@@ -104,9 +104,9 @@ def test_sinks_of_any_alignment_and_spacing(gemm, recipe):
     schedule = plan([5, 9, 130])
     grad, x = columnwise_operands(recipe, schedule, 144, 32, 16)
     expected = torch.empty(3, 32, 16, device=x.codes.device)
-    twin_gemm.weight_gradient(grad, x, schedule, expected, False)
+    twin_gemm.weight_gradient([Factors(grad, x, schedule)], expected, False)
     for starts in ([0, 512, 1024], [1024, 512, 0], [1, 513, 1025], [0, 515, 1030], [0, 1024, 512], [0, 1027, 512]):
         buffer = torch.zeros(1600, device=x.codes.device)
         sinks = [buffer[start:][:512].view(32, 16) for start in starts]
-        gemm.weight_gradient(grad, x, schedule, sinks, True)
+        gemm.weight_gradient([Factors(grad, x, schedule)], sinks, True)
         assert relative_error(torch.stack(sinks), expected) < TOLERANCE[torch.float32]

@@ -71,10 +71,14 @@ class Activation:
 
 
 @triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Without the range checks of a division, which cost more than it does."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    # The square of rsqrt is a reciprocal without the range checks of a division, which cost more than it does.
-    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
-    return root * root
+    return reciprocal(1.0 + tl.exp2(x * -1.4426950408889634))
 
 
 @triton.jit

@@ -96,7 +96,7 @@ def _launches(
         return measuring, _Launch(
             tiling(max(1, warps * per_warp // cols), cols, whole_rows=True), 1, {"num_warps": warps}
         )
-    square = tiling(TILE, TILE, 64 // tuning.warps if transposes else 1, tuning.ahead)
+    square = tiling(TILE, TILE, 64 // tuning.warps if transposes else 1, tuning.ahead, tuning.jobs)
     return measuring, _Launch(square, tuning.jobs, {"num_warps": tuning.warps, "maxnreg": tuning.registers})
 
 

@@ -24,6 +24,7 @@ class Tiling:
     cols: int
     run: int = 1  # See `tile_rows`.
     ahead: int = 0  # See `prefetch_tile`.
+    jobs: int = 1  # Programs a tile.
     measuring: bool = False  # Whether this pass only finds the amaxes that the next one needs.
     whole_rows: bool = False
 
@@ -209,11 +210,21 @@ def scale_slots(
 
 
 @triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    """To FP32. A cast takes three instructions for a pair of BF16 values."""
+    if values.dtype == tl.bfloat16:
+        SPLIT: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return tl.inline_asm_elementwise(SPLIT, "=r,=r,r", [values], tl.float32, is_pure=True, pack=2)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
 def load_tile(
     matrix: tl.tensor, place: Place, part: tl.tensor, PARTS: tl.constexpr, T: tl.constexpr, sources: tl.tensor = None
 ) -> tl.tensor:
     pointers, inside = row_major(matrix, place, part, 1, PARTS, T, sources)
-    return tl.load(pointers, inside, other=0.0).to(tl.float32)
+    return widen(tl.load(pointers, inside, other=0.0))
 
 
 @triton.jit

@@ -24,7 +24,7 @@ QUANTIZE = Tuning(warps=4, ahead=160)
 REQUANTIZE = Tuning(warps=4, ahead=300)
 DEQUANTIZE = GATHER = Tuning(warps=8)
 ACTIVATE = Tuning(warps=16, registers=64)
-ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, measured_rows=32, row_elements=16)
+ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, jobs=3, measured_rows=32, row_elements=16)
 
 
 @triton.jit
@@ -177,15 +177,14 @@ def _activate(
     PARTS: tl.constexpr = ACTIVATION.parts
     place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
     if has_work(targets, place, T):
-        gate = load_values(h, h_scales, place, 0, PARTS, T)
-        values = gate_factor(gate, ACTIVATION)[0]
-        if PARTS == 2:
-            up = load_values(h, h_scales, place, 1, PARTS, T)
-            values *= up_factor(up, ACTIVATION)[0]
-        if kept_codes is not None and not T.measuring:
-            store_values(gate, kept_codes, kept_scales, place, 0, KEPT, PARTS, T)
-            if PARTS == 2:
-                store_values(up, kept_codes, kept_scales, place, 1, KEPT, PARTS, T)
+        for PART in tl.static_range(PARTS):
+            given = load_values(h, h_scales, place, PART, PARTS, T)
+            if kept_codes is not None and not T.measuring:
+                store_values(given, kept_codes, kept_scales, place, PART, KEPT, PARTS, T)
+            if PART == 0:
+                values = gate_factor(given, ACTIVATION)[0]
+            else:
+                values *= up_factor(given, ACTIVATION)[0]
         write_copies(_times_probs(values, probs, place), targets, place, 0, F, T)
 
 
@@ -229,7 +228,7 @@ def _activate_backward(
     One program for all would hold three square tiles in registers, and be alone on its multiprocessor.
     """
     PARTS: tl.constexpr = ACTIVATION.parts
-    JOBS: tl.constexpr = 1 if T.measuring or T.whole_rows else PARTS + 1
+    JOBS: tl.constexpr = T.jobs
     place = locate(tl.program_id(0) // JOBS, tl.num_programs(0) // JOBS, plan, rows, size, width, T)
     live = has_work(h_targets, place, T) | has_work(output_targets, place, T)
     for JOB in tl.static_range(JOBS):
@@ -252,7 +251,7 @@ def _activate_backward(
                     max_or_nan(tl.abs(gradients[0]), tl.abs(gradients[1])), 1, max_or_nan, keep_dims=True
                 )
             for PART in tl.static_range(PARTS):
-                if JOBS == 1 or JOB == PART:
+                if min(PART, JOBS - 1) == JOB:
                     prefetch_tile(h, place, PART, PARTS, T)
                     write_copies(gradients[PART], h_targets, place, PART, H_FORMATS, T, None, row_amax)
 
@@ -272,7 +271,7 @@ def activate_backward(
     `row_dots` gets the gradient of `probs`.
     """
     tuning, inputs = (
-        ACTIVATE_BACKWARD._replace(jobs=activation.parts + 1),
+        ACTIVATE_BACKWARD._replace(jobs=min(activation.parts + 1, ACTIVATE_BACKWARD.jobs)),
         (grad, *_buffers(h), probs, row_dots, activation),
     )
     launch(_activate_backward, tuning, groups, grad, 1, inputs, (grad_h, output))

@@ -83,7 +83,7 @@ def _quantize_weights(
     inside = within(first_row + rows, HEIGHT, HEIGHT % 128 == 0) & within(cols, K, K % 128 == 0)
     values = tl.load(corner + rows * K + cols, inside, other=0.0).to(tl.float32)
     given = None
-    if given_scales is not None:
+    if weights.first.dtype.element_ty == tl.float8e4nv:
         given = tl.load(member(given_scales, expert) + n * K_BLOCKS + k)
     if codes is not None:
         tile = ((expert * K_BLOCKS + k) * N_BLOCKS + n).to(tl.int64)

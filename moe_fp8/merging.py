@@ -17,7 +17,7 @@ Extent = tuple[int, int]  # The addresses between which a sink lies.
 
 
 def _size(factors: Factors) -> int:
-    return sum(buffer.nbytes for operand in factors[:2] for buffer in operand[:2])
+    return sum(buffer.nbytes for operand in factors[:2] for buffer in operand[:2] if buffer is not None)
 
 
 @dataclass

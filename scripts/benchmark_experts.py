@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import json
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,39 +13,50 @@ import typer
 from candidates import CANDIDATES, Candidate, Workload
 from rich.console import Console
 from rich.table import Table
-from timing import check_card, profile_ms, routed_counts, wall_ms, write_results
+from timing import Step, check_card, host_ms, profile_ms, routed_counts, wall_ms, write_results
 
 WORKLOADS = Path(__file__).with_name("workloads.json")
 
 Results = dict[str, dict[str, dict[str, Any]]]  # By workload, then candidate.
 
 
-def measure(candidate: Candidate, work: Workload) -> dict[str, Any]:
+def measure(build: Callable[[Workload], Candidate], work: Workload, timed: bool = True) -> dict[str, Any]:
+    """Times are for one micro-batch. Resident memory is that of parameters, FP32 gradients and cached weights."""
+    empty, candidate = torch.cuda.memory_allocated(), build(work)
     x, grad = (
         torch.randn(candidate.tokens or work.rows, work.hidden, device="cuda", dtype=torch.bfloat16) for _ in range(2)
     )
     inputs = x.requires_grad_(), routed_counts(work.rows, work.experts), torch.rand(work.rows).cuda().requires_grad_()
 
     def step() -> None:
-        candidate.forward(*inputs).backward(grad)
-        for leaf in (x, inputs[2], *candidate.parameters):
-            leaf.grad = None
+        with candidate.around_step():
+            for _ in range(candidate.micro_batches):
+                candidate.forward(*inputs).backward(grad)
+                for leaf in (x, inputs[2], *candidate.parameters):
+                    leaf.grad = None
 
     with candidate.context:
         step()
         candidate.after_first_step()
-        wall = wall_ms(step)
-        busy, kernels = profile_ms(step, wall)
+        times = _times(step, candidate.micro_batches) if timed else {}
         before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        peak = torch.cuda.max_memory_allocated() - before
         y = candidate.forward(*inputs)
         held = torch.cuda.memory_allocated() - before - y.nbytes
         y.backward(grad)
+    sizes = {"resident_mib": before - empty - 2 * x.nbytes, "held_mib": held, "peak_mib": peak}
+    return times | {key: round(size / 2**20, 1) for key, size in sizes.items()}
+
+
+def _times(step: Step, micro_batches: int) -> dict[str, Any]:
+    wall = wall_ms(step)
+    busy, kernels = profile_ms(step, wall)
     slowest = sorted(kernels.items(), key=lambda item: -item[1])[:7]
-    return {
-        "wall_ms": round(wall, 3),
-        "busy_ms": round(busy, 3),
-        "held_mib": round(held / 2**20, 1),
-        "kernels_ms": ", ".join(f"{name[:24]} {ms:.3f}" for name, ms in slowest),
+    times = {"wall_ms": wall, "busy_ms": busy, "host_ms": host_ms(step)}
+    return {key: round(ms / micro_batches, 3) for key, ms in times.items()} | {
+        "kernels_ms": ", ".join(f"{name[:24]} {ms / micro_batches:.3f}" for name, ms in slowest)
     }
 
 
@@ -94,7 +106,7 @@ def main(
     for workload, fields in json.loads(workloads.read_bytes()).items():
         work, results[workload] = Workload(**fields), {}
         for name in names:
-            found = results[workload][name] = measure(CANDIDATES[name](work), work)
+            found = results[workload][name] = measure(CANDIDATES[name], work)
             console.print(f"{workload:18} {name:19}", *(f"{key} {found[key]:<8}" for key in list(found)[:3]))
             gc.collect()
             torch.cuda.empty_cache()

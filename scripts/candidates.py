@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ class Candidate(NamedTuple):
     context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     after_first_step: Callable[[], None] = lambda: None
     tokens: int | None = None  # If it routes them itself, and takes no sorted rows.
+    micro_batches: int = 1
+    around_step: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 def grouped_experts(work: Workload, recipe: str, cached: bool = True) -> Candidate:
@@ -41,6 +44,16 @@ def grouped_experts(work: Workload, recipe: str, cached: bool = True) -> Candida
     experts.sinks = {name: torch.zeros_like(value, dtype=torch.float32) for name, value in experts.named_parameters()}
     candidate = Candidate(experts, list(experts.parameters()), moe_fp8.reuse_weights(*[experts] * cached))
     return candidate._replace(after_first_step=experts.history.update) if experts.history else candidate
+
+
+def merging(work: Workload, recipe: str) -> Candidate:
+    merge = functools.partial(moe_fp8.merge_weight_gradients, math.inf)
+    return grouped_experts(work, recipe)._replace(micro_batches=4, around_step=merge)
+
+
+def frozen(work: Workload) -> Candidate:
+    experts = moe_fp8.GroupedExperts(work.experts, work.hidden, work.ffn, device="cuda", dtype=torch.bfloat16)
+    return Candidate(experts.freeze_to_fp8(), [])
 
 
 @functools.cache
@@ -61,12 +74,14 @@ def megatron_experts(
     ours: str | None = None,
     whole_layer: bool = False,
     padded: bool = False,
+    fp8_param: bool = False,
 ) -> Candidate:
     """TEGroupedMLP with fused SwiGLU and, after the first call, cached FP8 weights. Or the plugin in its place.
 
     The whole layer has Megatron's router, and with Transformer Engine its fused permutation.
     """
     _start_megatron()
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.fp8_utils import get_fp8_context
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer import TransformerConfig
@@ -94,22 +109,22 @@ def megatron_experts(
         params_dtype=torch.bfloat16,
         fp8={None: None, "blockwise": "e4m3"}.get(te_recipe, "hybrid"),
         fp8_recipe=te_recipe or "delayed",
+        fp8_param=fp8_param,
     )
     config.moe_fp8 = ours
     spec = get_moe_module_spec(use_te=ours is None, num_experts=work.experts, moe_grouped_gemm=ours is None)
-    layer = (spec(config=config) if callable(spec) else build_module(spec, config=config)).cuda()
+    with get_fp8_context(config, is_init=True):
+        layer = (spec(config=config) if callable(spec) else build_module(spec, config=config)).cuda()
     layer.set_layer_number(1)
-    for parameter in layer.experts.parameters():
-        vars(parameter).update(
-            main_grad=torch.zeros_like(parameter, dtype=torch.float32), grad_added_to_main_grad=False
-        )
+    ddp = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), layer)
 
     def forward(x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
+        layer = ddp.module
         with get_fp8_context(config):
             return layer(x.unsqueeze(1))[0].squeeze(1) if whole_layer else layer.experts(x, counts, probs)[0]
 
     tokens = work.rows // work.top_k if whole_layer else None
-    return Candidate(forward, list(layer.parameters()), moe_fp8.reuse_weights(layer), tokens=tokens)
+    return Candidate(forward, [], moe_fp8.reuse_weights(layer), tokens=tokens)
 
 
 @torch.compile(dynamic=True)
@@ -141,15 +156,22 @@ def torch_bf16(work: Workload) -> Candidate:
 
 CANDIDATES: dict[str, Callable[[Workload], Candidate]] = {
     "blockwise": functools.partial(grouped_experts, recipe="blockwise"),
+    "blockwise-merged": functools.partial(merging, recipe="blockwise"),
+    "rowwise-merged": functools.partial(merging, recipe="rowwise"),
+    "blockwise-fp8-h": functools.partial(grouped_experts, recipe="blockwise+fp8_preactivation"),
+    "blockwise-recomputed-h": functools.partial(grouped_experts, recipe="blockwise+recomputed_preactivation"),
+    "blockwise-frozen": frozen,
     "blockwise-uncached": functools.partial(grouped_experts, recipe="blockwise", cached=False),
     "blockwise-megatron": functools.partial(megatron_experts, ours="blockwise"),
     **{name: functools.partial(grouped_experts, recipe=name) for name in RECIPES if name != "blockwise"},
     "te-blockwise": functools.partial(megatron_experts, te_recipe="blockwise"),
+    "te-blockwise-fp8-param": functools.partial(megatron_experts, te_recipe="blockwise", fp8_param=True),
     "te-tensorwise": functools.partial(megatron_experts, te_recipe="tensorwise"),
     "te-delayed": functools.partial(megatron_experts, te_recipe="delayed"),
     "te-bf16": megatron_experts,
     "torch-bf16": torch_bf16,
     "layer-blockwise": functools.partial(megatron_experts, ours="blockwise", whole_layer=True),
+    "layer-fp8-h": functools.partial(megatron_experts, ours="blockwise+fp8_preactivation", whole_layer=True),
     "layer-te": functools.partial(megatron_experts, te_recipe="blockwise", whole_layer=True),
     "layer-te-padded": functools.partial(megatron_experts, te_recipe="blockwise", whole_layer=True, padded=True),
 }

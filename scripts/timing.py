@@ -32,6 +32,18 @@ def wall_ms(step: Step, seconds: float = 0.4) -> float:
     return 1000 * statistics.median([span(repeats) for _ in range(10)][5:])
 
 
+def host_ms(step: Step) -> float:
+    """Median time that the host takes to queue a step. A few in a row do not fill the GPU's queue."""
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        for _ in range(5):
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
 def profile_ms(step: Step, wall: float, seconds: float = 0.25) -> tuple[float, dict[str, float]]:
     """Return the time a step has any kernel running, which an infinitely fast host would reach, and each kernel's.
 

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moe_fp8.kernels import codes, gemm_portable, places, scales
+from moe_fp8.kernels import activation, codes, gemm_portable, places, scales
 
 DTYPES = {
     tl.float8e4nv: torch.float8_e4m3fn,
@@ -73,6 +73,7 @@ def correct():
         return self.min_max(inputs[0], np.max) if self.combine_fn is scales.max_or_nan else generic_reduce(self, inputs)
 
     codes.pack_fp8, places.prefetch, gemm_portable.dot_scaled = pack_fp8, lambda lines: None, dot_scaled
+    places.widen, activation.reciprocal = lambda values: values.to(tl.float32), lambda x: 1.0 / x
     interpreter._convert_float = convert_float
     interpreter.ReduceOps.generic_reduce = reduce
     interpreter._patch_lang_tensor = patch_tensor_for_loops

@@ -70,7 +70,7 @@ def describe(kernel):
     return found
 
 
-def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, **options):
+def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, merged=False, **options):
     experts = moe_fp8.GroupedExperts(3, hidden, ffn, dtype=dtype, **options)
     if sinks:
         for name, value in experts.named_parameters():
@@ -78,6 +78,11 @@ def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, **options)
             experts.sinks[name] = [buffer[0], buffer[1], buffer[3]]
     x, probs = torch.empty(9, hidden, dtype=dtype, requires_grad=True), torch.empty(9, requires_grad=True)
     experts(x, [2, 3, 4], probs).sum().backward()
+    if merged:
+        with moe_fp8.merge_weight_gradients(1):
+            for _ in range(2):
+                experts(x, [2, 3, 4], probs).sum().backward()
+        experts.freeze_to_fp8()
     with moe_fp8.reuse_weights(experts):
         experts(x, [2, 3, 4])
     if routed:
@@ -94,7 +99,7 @@ def each_kernel(recipes):
     if "blockwise" not in recipes:
         step(256, 256, recipe="bf16", routed=True)  # Its kernels are among those of the other recipes.
     else:
-        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True)
+        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True, merged=True)
         quantize_in("nvfp4", columnwise=True)  # The recipes have all the other elements and scales.
     for name in sorted(set(recipes) - {"blockwise", "bf16", "tensorwise"}):  # `delayed` has all that this has.
         # With square weights, two of the three products share a kernel.
@@ -105,9 +110,9 @@ def each_kernel(recipes):
 
 
 def other_variants():
-    step(2048, 768, sinks=torch.bfloat16)
+    step(2048, 768, sinks=torch.bfloat16, recipe="blockwise+fp8_preactivation")
     step(160, 64, dtype=torch.float32, bias=True)
-    step(160, 64, dtype=torch.float16, bias=True, recipe="rowwise")
+    step(160, 64, dtype=torch.float16, bias=True, recipe="rowwise+fp8_preactivation")
     step(160, 64, recipe="delayed")
     for format in FORMATS:
         quantize_in(format, columnwise=True)

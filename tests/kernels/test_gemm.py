@@ -110,3 +110,20 @@ def test_sinks_of_any_alignment_and_spacing(gemm, recipe):
         sinks = [buffer[start:][:512].view(32, 16) for start in starts]
         gemm.weight_gradient([Factors(grad, x, schedule)], sinks, True)
         assert relative_error(torch.stack(sinks), expected) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("recipe", [RECIPES["blockwise"], RECIPES["mxfp8"]], ids=["blockwise", "mxfp8"])
+@pytest.mark.parametrize(
+    ("splits", "m", "n"),
+    [
+        ([[130, 0, 0], [1, 0, 9], [0, 0, 0]], 48, 144),
+        pytest.param([LARGE, LARGE[::-1], [0, 0, 0, 0, 0, 9], LARGE], 2880, 1408, marks=pytest.mark.gpu),
+    ],
+)
+def test_merged_weight_gradient(gemm, recipe, splits, m, n):
+    factors = [Factors(*columnwise_operands(recipe, own := plan(counts), sum(counts), m, n), own) for counts in splits]
+    ours, twins = torch.full((2, len(splits[0]), m, n), torch.nan, device=factors[0].x.codes.device)
+    for add, calls in ((False, factors), (True, factors[:2])):
+        gemm.weight_gradient(calls, ours, add)
+        twin_gemm.weight_gradient(calls, twins, add)
+        assert max(map(relative_error, ours, twins)) < TOLERANCE[torch.float32]

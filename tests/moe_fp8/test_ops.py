@@ -120,7 +120,7 @@ X, WEIGHT = torch.zeros(4, 16), torch.zeros(1, 32, 16)
         (lambda: Format("mine", (1, None), rule="e4m3"), "E4M3 scales need one of the blocks"),
         (lambda: grouped_linear(X[None], WEIGHT, [4]), r"x must be \[rows, columns\]"),
         (lambda: grouped_linear(X.double(), WEIGHT, [4]), "x must be bfloat16, float16 or float32"),
-        (lambda: grouped_linear(X, quantize(WEIGHT), [4]), "weight is a QuantizedTensor, but the kernels read plain"),
+        (lambda: grouped_linear(X, quantize(WEIGHT), [4]), "A quantized weight must be in blockwise_2d"),
         (lambda: grouped_linear(X, WEIGHT.mT, [4]), r"weight must be \[1, outputs, 16\]"),
         (lambda: grouped_linear(X, WEIGHT[0], [4]), "weight must have 3 dimensions"),
         (lambda: grouped_linear(X, [WEIGHT[0], WEIGHT[0, :16]], [2, 2]), "same shape, dtype and device"),

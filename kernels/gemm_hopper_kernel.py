@@ -9,7 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .hopper_block_scaled import consume as consume_block_scaled
 from .hopper_end_scaled import consume as consume_end_scaled
-from .hopper_ring import Plan, Ring, produce
+from .hopper_ring import Ring, produce
+from .hopper_work import FIELDS, Plan
 
 
 @gluon.jit
@@ -21,14 +22,13 @@ def _consume(
     out: gl.tuple,
     staging: gl.shared_memory_descriptor,
     ring: Ring,
-    plan: Plan,
     HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
     if S.block_scaled:
-        consume_block_scaled(a_scales, b_scales, bias, probs, out, staging, ring, plan, HALF, S)
+        consume_block_scaled(a_scales, b_scales, bias, probs, out, staging, ring, HALF, S)
     else:
-        consume_end_scaled(a_scales, b_scales, bias, probs, out, staging, ring, plan, HALF, S)
+        consume_end_scaled(a_scales, b_scales, bias, probs, out, staging, ring, HALF, S)
 
 
 @gluon.jit(do_not_specialize=["experts", "capacity"], do_not_specialize_on_alignment=["probs"])
@@ -62,6 +62,7 @@ def gemm(
         gl.allocate_shared_memory(b.dtype, [S.stages, 256, 128], b.layout),
         gl.allocate_shared_memory(gl.int64, [S.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [S.stages, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int32, [S.stages * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     for stage in gl.static_range(gl.constexpr(S.stages)):
         mbarrier.init(ring.full.index(stage), count=1)
@@ -79,8 +80,8 @@ def gemm(
     codes = (a, b) if S.calls == 1 else (a, b, a2, b2, a3, b3, a4, b4)
     gl.warp_specialize(
         [
-            (_consume, (scales, b_scales, bias, probs, out, upper, ring, plan, gl.constexpr(0), S)),
-            (_consume, (scales, b_scales, bias, probs, out, lower, ring, plan, gl.constexpr(1), S)),
+            (_consume, (scales, b_scales, bias, probs, out, upper, ring, gl.constexpr(0), S)),
+            (_consume, (scales, b_scales, bias, probs, out, lower, ring, gl.constexpr(1), S)),
             (produce, (codes, a_scales, scales, ring, plan, S)),
         ],
         [4, 1],

@@ -27,7 +27,9 @@ def count_blocks(width: int, parts: int = 1) -> int:
 class Schedule(NamedTuple):
     """Members of one width, whose heights only the device needs to know: the row tiles of all of them, in order."""
 
-    tiles: Tensor  # int32 [capacity, 3]: expert, first row, row count. Unused tiles come last, with no rows.
+    # int32 [capacity + 1, 3]: expert, first row, row count. Unused tiles come last, with no rows. The last is always
+    # unused: the Hopper GEMM counts its work there, and leaves it at zero. So run one GEMM at a time on a schedule.
+    tiles: Tensor
     starts: Tensor  # int32 [experts + 1, 2]: first tile, first row. The last entry holds the totals.
 
     @staticmethod
@@ -36,13 +38,13 @@ class Schedule(NamedTuple):
         # Enough for any split of the rows, so that no size depends on counts that only the device knows.
         capacity = max(1, min(rows, (rows + (TILE - 1) * experts) // TILE))
         return Schedule(
-            counts.new_empty((capacity, 3), dtype=torch.int32),
+            counts.new_empty((capacity + 1, 3), dtype=torch.int32),
             counts.new_empty((experts + 1, 2), dtype=torch.int32),
         )
 
     @property
     def capacity(self) -> int:
-        return self.tiles.shape[0]
+        return self.tiles.shape[0] - 1
 
     @property
     def experts(self) -> int:

@@ -9,7 +9,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .hopper_epilogue import BY_ROW, MMA, bias_block, store_block
-from .hopper_ring import Plan, Ring, Work, advance, count_work, locate
+from .hopper_ring import Ring, advance
+from .hopper_work import NO_MORE, Work, count_stages, receive
 
 
 @gluon.jit
@@ -51,7 +52,7 @@ def _promote(total: gl.tensor, partial: gl.tensor, scales: gl.tensor) -> gl.tens
 def _load_b_scales(b_scales: gl.tensor, work: Work, step: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     at = b_scales + (work.first_slab + step) * S.n_blocks + 2 * work.n
     exists = step < work.steps
-    return gl.load(at, exists), gl.load(at + 1, exists & (2 * work.n + 1 < S.n_blocks))
+    return gl.load(at, exists, other=0.0), gl.load(at + 1, exists & (2 * work.n + 1 < S.n_blocks), other=0.0)
 
 
 @gluon.jit
@@ -63,7 +64,6 @@ def consume(
     out: gl.tuple,
     staging: gl.shared_memory_descriptor,
     ring: Ring,
-    plan: Plan,
     HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
@@ -72,18 +72,17 @@ def consume(
     Between a product's end and the next one's start there is only the promotion. All else, the epilogue included,
     happens while a product runs, so the loop begins and ends with one in flight.
     """
-    total, m_tiles = count_work(plan, S)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     if HALF == 1:
         _pass_turn(HALF)
     mbarrier.wait(ring.full.index(stage), phase)
     pending = _start_product(ring, stage, gl.zeros((64, 128), gl.float32, MMA), 0, HALF)
-    for index in range(gl.program_id(0), total, gl.num_programs(0)):
-        work = locate(index, m_tiles, plan, S)
-        left_scale, right_scale = _load_b_scales(b_scales, work, 0, S)
+    left_scale, right_scale = _load_b_scales(b_scales, receive(ring.board, stage), 0, S)
+    while receive(ring.board, stage).steps != NO_MORE:
+        work = receive(ring.board, stage)
         left = bias_block(bias, probs, work, 2 * work.n, HALF, S)
         right = bias_block(bias, probs, work, 2 * work.n + 1, HALF, S)
-        for step in range(work.steps):
+        for step in range(count_stages(work, S)):
             row_scales = a_scales.index(stage).slice(HALF * 64, 64).load(BY_ROW)
             left_scales, right_scales = row_scales * left_scale, row_scales * right_scale
             left_scale, right_scale = _load_b_scales(b_scales, work, step + 1, S)
@@ -97,6 +96,7 @@ def consume(
             right = _promote(right, partial, right_scales)
             pending = _start_product(ring, stage, partial, 0, HALF)
             mbarrier.arrive(ring.empty.index(finished))
+        left_scale, right_scale = _load_b_scales(b_scales, receive(ring.board, stage), 0, S)
         store_block(out, staging, left, work, 2 * work.n, HALF, S)
         store_block(out, staging, right, work, 2 * work.n + 1, HALF, S)
     hopper.warpgroup_mma_wait(0, (pending,))

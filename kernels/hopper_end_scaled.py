@@ -9,7 +9,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .hopper_epilogue import BY_COLUMN, BY_ROW, MMA, bias_block, store_block
-from .hopper_ring import Plan, Ring, Work, advance, count_work, locate
+from .hopper_ring import Ring, advance
+from .hopper_work import NO_MORE, Work, count_stages, receive
 
 WIDE_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 32]))
 ONE_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -69,14 +70,13 @@ def consume(
     out: gl.tuple,
     staging: gl.shared_memory_descriptor,
     ring: Ring,
-    plan: Plan,
     HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    total, m_tiles = count_work(plan, S)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    for index in range(gl.program_id(0), total, gl.num_programs(0)):
-        work = locate(index, m_tiles, plan, S)
+    mbarrier.wait(ring.full.index(stage), phase)
+    while receive(ring.board, stage).steps != NO_MORE:
+        work = receive(ring.board, stage)
         if S.format.per_row:
             rows = HALF * 64 + gl.arange(0, 64, BY_ROW)
             row_scales = gl.load(a_scales + work.first_row + rows, rows < work.rows, other=0.0)[:, None]
@@ -88,12 +88,12 @@ def consume(
             row_scales = gl.load(a_scales + work.expert, work.steps > 0, other=0.0)
             row_scales *= gl.load(b_scales + work.expert, work.steps > 0, other=0.0)
         sums, heads = gl.zeros((64, 256), gl.float32, WIDE_MMA), gl.zeros((64, 128), gl.uint32, MMA)
-        for first in range(0, work.steps, S.interval):
+        for first in range(0, count_stages(work, S), S.interval):
             if first > 0:
                 sums, heads = _promote(sums, heads)
             # The first product stands apart. If the loop could run none, ptxas would wait after every instruction.
             pending = _start_product(ring, stage, phase, sums, HALF)
-            for _ in range(1, gl.minimum(work.steps - first, S.interval)):
+            for _ in range(1, gl.minimum(count_stages(work, S) - first, S.interval)):
                 finished = stage
                 stage, phase = advance(stage, phase, S)
                 pending = _start_product(ring, stage, phase, pending, HALF)
@@ -110,4 +110,5 @@ def consume(
             if bias is not None:
                 values += bias_block(bias, probs, work, 2 * work.n + SIDE, HALF, S)
             store_block(out, staging, values, work, 2 * work.n + SIDE, HALF, S)
+        mbarrier.wait(ring.full.index(stage), phase)
     tma.store_wait(0)

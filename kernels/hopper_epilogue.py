@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from .hopper_ring import Work
+from .hopper_work import Work
 
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # Triton 3.9 renamed it.
 

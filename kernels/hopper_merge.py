@@ -43,7 +43,7 @@ def _merge_scales(
     N_BLOCKS: tl.constexpr,
     USED: tl.constexpr,
 ) -> None:
-    """One column of programs an expert, and a last one for the total."""
+    """One column of programs an expert, and a last one for the total and the GEMM's counter."""
     expert = tl.program_id(0)
     to = tl.zeros((), tl.int32)
     for CALL in tl.static_range(USED):
@@ -62,6 +62,8 @@ def _merge_scales(
             tl.store(record + 1, count)
             tl.store(record + 2, to - first)
             to += count
+    else:
+        tl.store(records + 3 * experts * RECORDS + 2, 0)
 
 
 def merge_scales(factors: Sequence[Factors]) -> tuple[tuple[Tensor, Tensor], Schedule]:
@@ -75,7 +77,7 @@ def merge_scales(factors: Sequence[Factors]) -> tuple[tuple[Tensor, Tensor], Sch
     widths = grad_scales[0].shape[1], x_scales[0].shape[1]
     scales = grad_scales[0].new_empty((slabs, widths[0])), x_scales[0].new_empty((slabs, widths[1]))
     schedule = Schedule(
-        starts[0].new_empty((experts * MOST_FACTORS, 3), dtype=torch.int32), starts[0].new_empty((experts + 1, 2))
+        starts[0].new_empty((experts * MOST_FACTORS + 1, 3), dtype=torch.int32), starts[0].new_empty((experts + 1, 2))
     )
     arguments = grad_scales, x_scales, starts, *scales, *schedule, experts, *widths, len(factors)
     run(_merge_scales, starts[0].device, (experts + 1, -(-512 // experts)), arguments)

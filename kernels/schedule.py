@@ -38,7 +38,7 @@ def _schedule(
 
     count = tl.load(counts + expert, expert < experts, other=0).to(tl.int64)
     count = tl.minimum(tl.maximum(count, 0), rows - first_row).to(tl.int32)
-    own_tiles = tl.where(expert < experts, tl.cdiv(count, 128), capacity - first_tile)
+    own_tiles = tl.where(expert < experts, tl.cdiv(count, 128), capacity + 1 - first_tile)
     for chunk in range(0, own_tiles, CHUNK):
         tile = chunk + lanes
         record = tiles + 3 * (first_tile + tile)

@@ -24,7 +24,7 @@ def make_schedule(counts: Tensor, rows: int) -> Schedule:
         tiles += [(expert, row + done, min(TILE, count - done)) for done in range(0, count, TILE)]
         row += count
     starts.append((len(tiles), row))
-    tiles += [(len(counts) - 1, row, 0)] * (schedule.capacity - len(tiles))
+    tiles += [(len(counts) - 1, row, 0)] * (len(schedule.tiles) - len(tiles))
     schedule.tiles.copy_(torch.tensor(tiles))
     schedule.starts.copy_(torch.tensor(starts))
     return schedule

@@ -8,6 +8,7 @@ from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
 from .history import AmaxHistory
 from .huggingface.reading import SafetensorsWeights
+from .offload import OffloadReport, offload_activations
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink
@@ -21,6 +22,7 @@ __all__ = [
     "GradientSink",
     "GroupedExperts",
     "GroupedTensor",
+    "OffloadReport",
     "QuantizedGroupedTensor",
     "QuantizedTensor",
     "Recipe",
@@ -30,6 +32,7 @@ __all__ = [
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",
+    "offload_activations",
     "quantize",
     "reuse_weights",
 ]

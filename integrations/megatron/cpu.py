@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...offload.link import LINKS, Link
 from .patching import wrap
 
 _CPU = torch.device("cpu")
@@ -27,6 +28,12 @@ class _Idle:
 
     def record_event(self, event: object = None) -> "_Idle":
         return self
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "_Idle") -> float:
+        return 0.0
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -100,6 +107,7 @@ def emulate_cuda() -> None:
     _replace(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, record_stream=_nothing, type=cuda_type)
 
     from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.pipeline_parallel.fine_grained_activation_offload import ChunkOffloadHandler
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -118,3 +126,9 @@ def emulate_cuda() -> None:
         return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
     _replace(token_dispatcher, maybe_move_tensor_to_cpu=to_host)
+
+    # Offloading copies from host to host, which saves nothing but runs all of its logic.
+    LINKS[_CPU] = Link(_CPU)
+    if hasattr(ChunkOffloadHandler, "_can_manage_tensor_for_offload"):  # 0.21 leaves all but CUDA tensors alone.
+        movable = staticmethod(lambda tensor: not isinstance(tensor, torch.nn.Parameter))
+        _replace(ChunkOffloadHandler, _can_manage_tensor_for_offload=movable)

@@ -28,10 +28,12 @@ def main() -> None:
     # As `python SCRIPT` would, so that a Megatron-LM checkout beside the script is the Megatron that gets patched.
     sys.argv = command
     sys.path.insert(0, str(Path(command[0]).resolve().parent))
-    from . import plugin
+    from . import offloading, plugin
 
     allow_emulation(options.moe_fp8_emulate)
     plugin.install(options.moe_fp8, options.moe_fp8_dispatch)
+    if options.moe_fp8 is not None and "--fine-grained-activation-offloading" in command:
+        offloading.accept_fine_grained_flag()
     if options.moe_fp8 is None:
         plugin.announce("--moe-fp8 is not given, so the experts are Megatron's own")
     try:

@@ -24,6 +24,7 @@ from .experts import MegatronExperts, SequentiallyInitializedExperts
 from .fallbacks import mend_fallbacks
 from .kernel_cache import separate_nodes
 from .names import accept_other_names, mend_names
+from .offloading import attach_offloading, install_offloading
 from .optimizer import mend_optimizer
 from .patching import announce, wrap
 from .quantized_shards import accept_quantized_shards
@@ -53,6 +54,7 @@ def install(recipe: str | None = None, fp8_dispatch: bool = False) -> None:
         accept_quantized_shards()
         mend_fallbacks()
         separate_nodes()
+        install_offloading()
     if recipe is not None:
         TransformerConfig.moe_fp8, TransformerConfig.moe_fp8_dispatch = recipe, fp8_dispatch
 
@@ -79,6 +81,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     layer.experts.recipe = recipe_of_layer(layer)
     accept_other_names(layer.experts)
     replace_dispatcher(layer)
+    attach_offloading(layer.experts)
     if layer.config.overlap_moe_expert_parallel_comm:
         layer.experts.register_forward_pre_hook(_keep_input)
     took_effect = True

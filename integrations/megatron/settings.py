@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 
 from ...activations import Activation
 from ...recipes import RECIPES, Recipe, get_recipe
+from ...saved import Kind
 
 _FUNCTIONS = {
     F.silu: "silu",
@@ -51,7 +52,16 @@ _FIXED_FOR_DISPATCH: dict[str, tuple[object, str]] = {
     "overlap_dispatch_backward_with_experts_wgrad": (False, _ONE_STEP),
     "overlap_moe_expert_parallel_comm": (False, _ONE_STEP),
 }
-_OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
+_FIXED_FOR_LAYER_OFFLOADING: dict[str, tuple[object, str]] = {
+    "cpu_offloading_activations": (True, "nothing else would move"),
+    "overlap_moe_expert_parallel_comm": (False, "its schedule does not run the layers through their block"),
+    "recompute_granularity": (None, "Megatron does not support both"),
+}
+_OFFLOADED: dict[str, set[Kind]] = {
+    "expert_fc1": {"input"},
+    "moe_act": {"preactivation"},
+    "fused_group_mlp": {"input", "preactivation"},
+}
 
 
 def chosen_recipe(config: TransformerConfig | None) -> Recipe | None:
@@ -90,8 +100,6 @@ def refuse_unsupported(config: TransformerConfig) -> None:
     conflicts = _conflicts(config, _FIXED)
     if config.transformer_impl == "inference_optimized":
         conflicts.append("transformer_impl='inference_optimized' (it has its own experts)")
-    if config.fine_grained_activation_offloading and (offloaded := _OFFLOADED.intersection(config.offload_modules)):
-        conflicts.append(f"offload_modules={sorted(offloaded)} (the experts are not an offload group)")
     # Only with these do the experts' shapes become static, and so part of Megatron's graphs.
     for field in ("moe_pad_expert_input_to_capacity", "moe_expert_rank_capacity_factor"):
         if config.cuda_graph_impl != "none" and getattr(config, field, None):
@@ -99,6 +107,20 @@ def refuse_unsupported(config: TransformerConfig) -> None:
     if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
         conflicts.append("moe_apply_probs_on_input with moe_router_topk above 1 (Megatron defines it for 1 only)")
     _refuse("moe_fp8", conflicts)
+    granularity = config.recompute_granularity
+    if offloaded_kinds(config) and (granularity == "full" or (granularity and "moe" in config.recompute_modules)):
+        recompute = "recompute_granularity='full'" if granularity == "full" else "'moe' in recompute_modules"
+        _refuse(f"offload_modules={config.offload_modules}", [f"{recompute} (the experts would save nothing to move)"])
+
+
+def offloaded_kinds(config: TransformerConfig) -> set[Kind]:
+    """What fine-grained offloading takes of the experts' saved tensors."""
+    modules = config.offload_modules if config.fine_grained_activation_offloading else ()
+    return {kind for module in modules for kind in _OFFLOADED.get(module, ())}
+
+
+def check_layer_offloading(config: TransformerConfig) -> None:
+    _refuse("cpu_offloading", _conflicts(config, _FIXED_FOR_LAYER_OFFLOADING))
 
 
 def check_fp8_dispatch(config: TransformerConfig) -> None:

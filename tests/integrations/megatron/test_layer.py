@@ -137,7 +137,6 @@ def test_hooks_of_the_modules_that_own_parameters_run_before_they_are_read():
         {"activation_func_fp8_input_store": True},
         {"activation_func": torch.tanh},
         {"moe_ffn_hidden_size": 100},
-        {"offload_modules": ["moe_act"], "fine_grained_activation_offloading": True},
         {
             "cuda_graph_impl": "transformer_engine",
             "moe_pad_expert_input_to_capacity": True,

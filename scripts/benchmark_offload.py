@@ -53,7 +53,7 @@ def te_stack(layers: int, offloaded: int) -> Stack:
     return forward
 
 
-class Refresh(torch.autograd.Function):
+class SameRows(torch.autograd.Function):
     """Stands in for the rest of a model, at no cost: each layer reads the same random rows and the same gradient.
 
     Fed its own output, the stack would fade to zeros, on which a GPU draws less power and runs faster.
@@ -76,7 +76,7 @@ def measure(candidate: Candidate, work: Workload, stacks: dict[str, Stack], roun
     start = x.detach().requires_grad_()
 
     def layer(rows: Tensor) -> Tensor:
-        return Refresh.apply(candidate.forward(rows, counts, probs), x, grad)
+        return SameRows.apply(candidate.forward(rows, counts, probs), x, grad)
 
     def step(stack: Stack) -> tuple[int, moe_fp8.OffloadReport | None]:
         before = torch.cuda.memory_allocated()

@@ -61,8 +61,10 @@ def report_of(run):
 @pytest.mark.parametrize("recipe", ["blockwise", "off"])
 def test_the_first_layers_move_and_train_alike(recipe):
     run, _ = train_both(layers(3), recipe, num_layers=4)
+    one_layer = trainer(recipe, layers(1), micro_batches=1)
+    one_layer.step(1)
     report = report_of(run)
-    assert report.moved_bytes == pytest.approx(3 * report.kept_bytes, rel=0.1)
+    assert report.moved_bytes == pytest.approx(3 * report_of(one_layer).moved_bytes, rel=0.05)
     assert report.fetched_bytes > 0.95 * report.moved_bytes
 
 

@@ -257,6 +257,12 @@ def test_memory_is_freed_by_the_end_of_the_block_and_with_a_dropped_graph(link):
         gc.enable()
 
 
+def test_a_compiled_model(link):
+    compiled = torch.compile(lambda x: chain(x, 2), backend="aot_eager")
+    with torch.compiler.set_stance("default"):
+        assert compare(lambda x: compiled(2 * x)).fetched_bytes >= SIZE
+
+
 def test_at_the_cap_tensors_stay(link):
     report = compare(chain, max_pinned_bytes=2 * SIZE + 5000)
     assert (report.moved_bytes, report.kept_bytes, report.capped_bytes) == (2 * SIZE,) * 3

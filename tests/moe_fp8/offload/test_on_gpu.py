@@ -133,7 +133,7 @@ def test_no_sync_no_growth_and_nothing_left_on_the_gpu(link, experts):
             results(experts, x, y)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        sizes.append((torch.cuda.memory_allocated(), link.pool.size))
+        sizes.append((torch.cuda.memory_stats()["requested_bytes.all.current"], link.pool.size))
     assert sizes[-1] == sizes[9]
     assert report.waited_seconds >= 0
     experts.cpu()

@@ -54,6 +54,7 @@ _FIXED_FOR_DISPATCH: dict[str, tuple[object, str]] = {
 }
 _FIXED_FOR_LAYER_OFFLOADING: dict[str, tuple[object, str]] = {
     "cpu_offloading_activations": (True, "nothing else would move"),
+    "cuda_graph_impl": ("none", "each forward's copies are planned anew"),
     "overlap_moe_expert_parallel_comm": (False, "its schedule does not run the layers through their block"),
     "recompute_granularity": (None, "Megatron does not support both"),
 }

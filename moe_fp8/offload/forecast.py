@@ -69,21 +69,22 @@ class Clock:
 class Forecaster:
     def __init__(self) -> None:
         self.recordings: collections.deque[Recording] = collections.deque()
-        self._rate = FIRST_RATE
+        self._rates: collections.deque[float] = collections.deque(maxlen=3)
         self._timelines: dict[Hashable, collections.deque[Timeline]] = {}  # By model, and under None those of any.
 
     def start_clock(self, model: Hashable) -> Clock:
         while self.recordings and self.recordings[0].has_finished():
             self._learn(self.recordings.popleft())
+        rate = max(self._rates, default=FIRST_RATE)  # One slow reading must not stop the copies that would correct it.
         for key in (model, None):
             # The quickest of several, since a forward that compiled kernels or stalled promises too much time.
             if len(recent := self._timelines.get(key, ())) > 1:
-                return Clock(min(recent, key=lambda timeline: timeline.pace), self._rate)
-        return Clock(None, self._rate)
+                return Clock(min(recent, key=lambda timeline: timeline.pace), rate)
+        return Clock(None, rate)
 
     def _learn(self, recording: Recording) -> None:
         if seconds := sum(map(seconds_of, recording.copies)):
-            self._rate = recording.copied / seconds
+            self._rates.append(recording.copied / seconds)
         timeline = Timeline(recording)
         for key in (recording.model, None):
             recent = self._timelines[key] = self._timelines.pop(key, collections.deque(maxlen=3))

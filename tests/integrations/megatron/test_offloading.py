@@ -114,6 +114,7 @@ def test_the_experts_move_beside_other_modules_and_recompute_elsewhere(moved):
         (layers(1) | FULL, "cpu_offloading cannot .* recompute_granularity"),
         (layers(1) | {"overlap_moe_expert_parallel_comm": True}, "cpu_offloading .* overlap_moe_expert_parallel_comm"),
         (layers(1) | {"cpu_offloading_activations": False}, "cpu_offloading .* cpu_offloading_activations"),
+        (layers(1) | {"cpu_offloading_weights": True}, "cpu_offloading_weights"),
         (modules("moe_act") | FULL, "offload_modules.* recompute_granularity"),
         (
             modules("expert_fc1") | {"recompute_granularity": "selective", "recompute_modules": ["moe"]},

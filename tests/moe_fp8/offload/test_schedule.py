@@ -33,7 +33,7 @@ class Run:
 
     def __init__(self, link, shares, rows=ROWS, width=4, **options):
         self.link, self.storages, self.peak, self.busy, self.undone = link, [], 0, 0.0, 0
-        self.layer_bytes, self.report, self.layers = 2 * rows * width * 4, None, len(shares)
+        self.layer_bytes, self.layers = 2 * rows * width * 4, len(shares)
         x = y = torch.zeros(rows, width, requires_grad=True)
         with moe_fp8.offload_activations(min_bytes=1024, **options) as self.report:
             for share in shares:
@@ -83,6 +83,14 @@ def test_a_slow_forward_is_not_believed(link):
         assert run.moved < 0.4
     Run(link, [100] * LAYERS)
     assert Run(link, [0.3] * LAYERS).slowdown < 0.03
+
+
+def test_a_passing_slowness_of_the_link_does_not_end_offloading(link):
+    expected = settled(link, [0.3] * LAYERS).moved
+    link.rate /= 1000
+    Run(link, [0.3 / 1000] * LAYERS)
+    link.rate *= 1000
+    assert Run(link, [0.3] * LAYERS).moved == expected
 
 
 def test_layers_that_save_much_and_compute_little_do_not_stall(link):

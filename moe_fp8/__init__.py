@@ -9,6 +9,7 @@ from .grouped_quantization import grouped_quantize
 from .history import AmaxHistory
 from .huggingface.reading import SafetensorsWeights
 from .merging import merge_weight_gradients
+from .offload import OffloadReport, offload_activations
 from .ops import expert_mlp, grouped_linear
 from .recipes import Recipe
 from .sinks import GradientSink
@@ -22,6 +23,7 @@ __all__ = [
     "GradientSink",
     "GroupedExperts",
     "GroupedTensor",
+    "OffloadReport",
     "QuantizedGroupedTensor",
     "QuantizedTensor",
     "Recipe",
@@ -32,6 +34,7 @@ __all__ = [
     "grouped_linear",
     "grouped_quantize",
     "merge_weight_gradients",
+    "offload_activations",
     "quantize",
     "reuse_weights",
 ]

@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
@@ -21,6 +22,7 @@ class Backend:
     name: str
     passes_module: str
     gemm_module: str
+    replayable: bool = True  # Whether the modules only launch kernels, so that a recording can stand in for them.
 
     @functools.cached_property
     def passes(self) -> ModuleType:
@@ -30,12 +32,17 @@ class Backend:
     def gemm(self) -> ModuleType:
         return importlib.import_module(f".kernels.{self.gemm_module}", __package__)
 
+    def with_passes(self, passes: object) -> "Backend":
+        changed = replace(self, replayable=False)
+        vars(changed)["passes"] = passes
+        return changed
+
 
 GLUON = Backend("Gluon", "passes", "gemm_hopper")
 PORTABLE = Backend("Triton", "passes", "gemm_portable")
-EMULATED = Backend("PyTorch (FP8 emulated)", "twin_passes", "twin_gemm")
+EMULATED = Backend("PyTorch (FP8 emulated)", "twin_passes", "twin_gemm", replayable=False)
 UNQUANTIZED = Backend("torch._grouped_mm", "passes", "gemm_unquantized")
-UNQUANTIZED_TWIN = Backend("PyTorch", "twin_passes", "gemm_unquantized")
+UNQUANTIZED_TWIN = Backend("PyTorch", "twin_passes", "gemm_unquantized", replayable=False)
 
 _WITHOUT_FP8, _WITH_FP8 = ("sm80", "sm86"), ("sm89", "sm90", "sm100", "sm103", "sm120", "sm121")
 _FP8: dict[str, Backend | str] = {
@@ -53,12 +60,19 @@ SUPPORT: dict[str, dict[str, Backend | str]] = {
 RUN_ON = ("cpu", "sm90")  # For the other architectures, the kernels have only been compiled.
 
 _emulation_allowed = False
+_substitute: Callable[[Backend], Backend] | None = None
 
 
 def allow_emulation(allowed: bool = True) -> None:
     """Let a GPU that has no kernels for a recipe run it in plain PyTorch: the same arithmetic, far slower than BF16."""
     global _emulation_allowed
     _emulation_allowed = allowed
+
+
+def substitute_backends(substitute: Callable[[Backend], Backend] | None) -> None:
+    """From here on, a call of the experts gets what `substitute` makes of its back end, and keeps that for backward."""
+    global _substitute
+    _substitute = substitute
 
 
 @functools.cache
@@ -90,7 +104,8 @@ def _select(what: str, recipe: str, device: torch.device) -> Backend:
 
 
 def select_backend(recipe: Recipe, device: torch.device) -> Backend:
-    return _select(f"The {recipe.name!r} recipe", recipe.name, device)
+    backend = _select(f"The {recipe.name!r} recipe", recipe.name, device)
+    return backend if _substitute is None else _substitute(backend)
 
 
 def select_quantizer(device: torch.device) -> Backend:

@@ -27,6 +27,7 @@ from ...training.job import VOCABULARY, Job, JobError
 from ...training.report import Step
 from . import enable
 from .attention import CausalAttention
+from .health import health_of_all_ranks, measure_layers
 from .state import load_state, save_state
 
 ACTIVATION_FIELDS: dict[str, dict[str, Any]] = {
@@ -132,20 +133,20 @@ def _forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Te
     return model(tokens[:, :-1], None, None, labels=tokens[:, 1:]), mean_loss
 
 
-class Trainer:
-    """Megatron's process groups must exist."""
+class Model:
+    """This rank's part of a job's GPT, under DDP. Megatron's process groups must exist."""
 
-    def __init__(self, job: Job, corpus: Corpus, config: TransformerConfig | None = None) -> None:
-        self.job, self.corpus, config = job, corpus, config or make_config(job)
+    def __init__(self, job: Job, config: TransformerConfig | None = None, shard_gradients: bool = False) -> None:
+        self.job, config = job, config or make_config(job)
         # With one seed, all stages would start with the same layers. Megatron adds less than this for other ranks.
         seed = job.seed + 1_000_000 * parallel_state.get_pipeline_model_parallel_rank()
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
-            use_distributed_optimizer=True,
+            use_distributed_optimizer=shard_gradients,
             overlap_grad_reduce=job.overlap_grad_reduce,
-            overlap_param_gather=job.overlap_param_gather,
+            overlap_param_gather=job.overlap_param_gather and shard_gradients,
             delay_wgrad_compute=config.delay_wgrad_compute,
         )
         interleaved = config.virtual_pipeline_model_parallel_size
@@ -155,6 +156,33 @@ class Trainer:
         ]
         if job.overlap_grad_reduce:
             config.no_sync_func = [chunk.no_sync for chunk in self.chunks] if interleaved else self.chunks[0].no_sync
+
+    def run(self, batches: Tensor, forward_only: bool = False) -> Tensor:
+        """The mean loss over all ranks. `batches` is this rank's [micro-batches, sequences, seq_length + 1]."""
+        if not forward_only:
+            for chunk in self.chunks:
+                chunk.zero_grad_buffer()
+        with torch.set_grad_enabled(not forward_only):
+            losses = get_forward_backward_func()(
+                forward_step_func=_forward_step,
+                data_iterator=[iter(batches) for _ in self.chunks],
+                model=self.chunks,
+                num_microbatches=len(batches),
+                seq_length=self.job.seq_length,
+                micro_batch_size=batches.shape[1],
+                forward_only=forward_only,
+            )
+        # Only the last stage has losses, and its tensor-parallel ranks have the same ones.
+        loss = torch.stack(losses).mean() if losses else torch.zeros((), device=batches.device)
+        loss /= parallel_state.get_data_parallel_world_size() * self.job.tensor_model_parallel_size
+        torch.distributed.all_reduce(loss)
+        return loss
+
+
+class Trainer(Model):
+    def __init__(self, job: Job, corpus: Corpus, config: TransformerConfig | None = None) -> None:
+        super().__init__(job, config, shard_gradients=True)
+        self.corpus = corpus
         settings = OptimizerConfig(
             lr=job.lr,
             min_lr=job.lr / 10,
@@ -177,28 +205,21 @@ class Trainer:
 
     def step(self, number: int) -> Step:
         """A step's sequences follow from the seed and its number, however the ranks share them."""
-        job, replicas = self.job, parallel_state.get_data_parallel_world_size()
+        job = self.job
         shape = (job.micro_batches, job.micro_batch_size, job.seq_length + 1)
-        batches = self.corpus.sample(shape, (job.seed, number), parallel_state.get_data_parallel_rank()).cuda()
-        for chunk in self.chunks:
-            chunk.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        losses = get_forward_backward_func()(
-            forward_step_func=_forward_step,
-            data_iterator=[iter(batches) for _ in self.chunks],
-            model=self.chunks,
-            num_microbatches=job.micro_batches,
-            seq_length=job.seq_length,
-            micro_batch_size=job.micro_batch_size,
-            forward_only=False,
+        return self.learn(
+            number, self.corpus.sample(shape, (job.seed, number), parallel_state.get_data_parallel_rank())
         )
+
+    def learn(self, number: int, batches: Tensor) -> Step:
+        self.optimizer.zero_grad()
+        measured = self.job.health_interval and number % self.job.health_interval == 0
+        with measure_layers(self.chunks) if measured else contextlib.nullcontext() as health:
+            loss = self.run(batches.cuda())
         self.scheduler.step(1)
         _, grad_norm, _ = self.optimizer.step()
-        # Only the last stage has losses, and its tensor-parallel ranks have the same ones.
-        loss = torch.stack(losses).mean() if losses else torch.zeros((), device=batches.device)
-        loss /= replicas * job.tensor_model_parallel_size
-        torch.distributed.all_reduce(loss)
-        return Step(number, loss.item(), float(grad_norm), replicas * batches[..., 1:].numel())
+        tokens = parallel_state.get_data_parallel_world_size() * batches[..., 1:].numel()
+        return Step(number, loss.item(), float(grad_norm), tokens, health_of_all_ranks(health) if health else None)
 
     def save(self, folder: Path) -> None:
         save_state(folder, self.chunks, self.optimizer)

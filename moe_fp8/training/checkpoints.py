@@ -63,6 +63,26 @@ def newest_first(folder: Path) -> list[Path]:
     return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
+def changes_since(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """By key, in words. A key that is newer than the stored job had its default then."""
+    saved = Job().model_dump(mode="json") | then
+    return {key: f"{key} was {saved.get(key)} and is {value}" for key, value in now.items() if saved.get(key) != value}
+
+
+def checkpoint_to_read(path: Path, job: Job) -> Checkpoint:
+    """A checkpoint, or the newest in a folder. Nothing is locked or tidied, so its job may be running."""
+    try:
+        path = next(iter(newest_first(path)), path)
+        manifest = _read_manifest(path)
+    except OSError as error:
+        raise JobError(f"Cannot read {path}: {error.strerror}.") from None
+    except _Damaged as fault:
+        raise JobError(f"{path} is no whole checkpoint of `moe-fp8 train`: {fault}.") from None
+    if conflicts := changes_since(manifest.run, job.model_dump(mode="json", include=set(MODEL_KEYS))):
+        raise JobError(f"{path} holds another model: {'; '.join(conflicts.values())}.")
+    return Checkpoint(path, manifest.step, same_ranks=False)
+
+
 class CheckpointFolder:
     """All ranks make the same calls. The first keeps the folder in order, and calls `tell` with what it finds."""
 
@@ -148,9 +168,7 @@ class CheckpointFolder:
         return None
 
     def _accept(self, path: Path, manifest: Manifest) -> Checkpoint:
-        # A key that is newer than the checkpoint had its default then.
-        saved = Job().model_dump(mode="json") | manifest.run
-        changes = {key: f"{key} was {saved[key]} and is {now}" for key, now in self.run.items() if saved[key] != now}
+        changes = changes_since(manifest.run, self.run)
         if conflicts := [changes[key] for key in MODEL_KEYS if key in changes]:
             raise JobError(f"save: {path} holds another model: {'; '.join(conflicts)}. Choose another folder.")
         if manifest.step >= self.job.steps:

@@ -68,4 +68,9 @@ class Corpus:
         """
         count = math.prod(shape[:-1])
         starts = np.random.default_rng(seed).integers(self.size - shape[-1] + 1, size=(part + 1) * count)[-count:]
-        return torch.from_numpy(np.stack([self.read(int(start), shape[-1]) for start in starts])).long().view(shape)
+        return self.stretches(starts, shape[-1]).view(shape)
+
+    def stretches(self, starts: np.ndarray, length: int) -> torch.Tensor:
+        """Tokens, as [*starts.shape, length]."""
+        tokens = np.stack([self.read(int(start), length) for start in starts.flat])
+        return torch.from_numpy(tokens).long().view(*starts.shape, length)

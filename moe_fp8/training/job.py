@@ -31,7 +31,7 @@ MODEL_KEYS = (
     "bias",
     "transformer_impl",
 )
-_PATH_KEYS = ("data", "log", "save")
+_PATH_KEYS = ("data", "log", "tensorboard", "save")
 _NULL = ("null", "~")
 _OFF = ("off", "false", "no", "none", *_NULL)
 
@@ -79,6 +79,8 @@ class Job(BaseModel):
     overlap_param_gather: bool = False
 
     log: Path | None = None
+    tensorboard: Path | None = None
+    health_interval: Annotated[int, Field(ge=0)] = 0
     save: Path | None = None
     save_interval: Count = 100
     keep_checkpoints: Annotated[int, Field(ge=0)] = 0

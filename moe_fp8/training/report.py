@@ -1,5 +1,6 @@
-"""Show a run's progress, and write its JSONL log."""
+"""Show a run's progress, and write its JSONL log and its TensorBoard events."""
 
+import contextlib
 import json
 import math
 import resource
@@ -7,7 +8,7 @@ import statistics
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import torch
 from rich.console import Console
@@ -22,6 +23,7 @@ class Step(NamedTuple):
     loss: float
     grad_norm: float
     tokens: int  # Over all ranks.
+    health: dict[str, float] | None = None
 
 
 def open_log(job: Job, name: str) -> TextIO:
@@ -36,13 +38,26 @@ def open_log(job: Job, name: str) -> TextIO:
     return log
 
 
-def _peak_mib() -> float:
+def open_tensorboard(job: Job) -> contextlib.AbstractContextManager[Any]:
+    if job.tensorboard is None:
+        return contextlib.nullcontext()
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(str(job.tensorboard.expanduser()))
+    except ImportError as error:
+        raise JobError(f"tensorboard: {error}. Run `pip install tensorboard`.") from None
+    except OSError as error:
+        raise JobError(f"tensorboard: cannot write {job.tensorboard}: {error.strerror}.") from None
+
+
+def peak_mib() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console) -> None:
+def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console, tensorboard: Any = None) -> None:
     """Run the steps, reporting each."""
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     losses, rates = [], []
@@ -50,11 +65,15 @@ def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console) -> 
         bar, clock = progress.add_task("starting", total=total), time.perf_counter()
         for step in steps:
             last, clock = clock, time.perf_counter()
-            rate, peak = step.tokens / (clock - last), _peak_mib()
+            rate, peak = step.tokens / (clock - last), peak_mib()
             losses.append(step.loss)
             rates.append(rate)
             record = step._asdict() | {"tokens_per_second": round(rate), "peak_memory_mib": round(peak)}
+            record |= {f"health/{name}": share for name, share in (record.pop("health") or {}).items()}
             print(json.dumps(record), file=log)
+            if tensorboard is not None:
+                for name in record.keys() - {"step"}:
+                    tensorboard.add_scalar(name, record[name], step.step)
             status = f"loss {step.loss:.4f}  {rate:,.0f} tokens/s  peak {peak:,.0f} MiB"
             progress.update(bar, completed=step.step, description=status)
             # A file or a pipe shows no bar.
@@ -69,6 +88,6 @@ def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console) -> 
         "loss", f"{losses[0]:.4f} at first, {statistics.mean(last_tenth):.4f} over the last {len(last_tenth)}"
     )
     summary.add_row("tokens/s", f"{statistics.median(rates):,.0f} (median)")
-    summary.add_row("peak memory", f"{_peak_mib():,.0f} MiB ({'GPU' if torch.cuda.is_available() else 'process'})")
+    summary.add_row("peak memory", f"{peak_mib():,.0f} MiB ({'GPU' if torch.cuda.is_available() else 'process'})")
     console.print(summary)
     console.print(f"The log is {log.name}", soft_wrap=True)

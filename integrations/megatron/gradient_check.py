@@ -5,6 +5,7 @@ shows its own error alone.
 """
 
 import collections
+import contextlib
 import functools
 import math
 import re
@@ -25,7 +26,8 @@ from ...training.world import from_every_rank
 from .health import moe_layers
 from .trainer import Model
 
-_ROWS = 192  # For the mean expert: one whole tile, and a tail that is large enough to be missed.
+# For the mean expert: nothing but a tail, and a whole tile with one. In a large batch, a lost tail is lost in the noise.
+_ROWS = 32, 192
 Tape = dict[tuple[int, str], list[Tensor]]  # By layer and name, the tensor of each micro-batch.
 
 
@@ -40,8 +42,8 @@ class _Swap(torch.autograd.Function):
         return ctx.swap(grad), None, None
 
 
-def _record(model: Model, reference: Tape | None) -> Tape:
-    """Note what enters and leaves each layer in both directions, and pass on the reference's in its place."""
+def _record(model: Model, batches: Tensor, reference: Tape | None = None) -> Tape:
+    """Run, noting what enters and leaves each layer in both directions. The reference's goes on in its place."""
     tape: Tape = collections.defaultdict(list)
 
     def swap(layer: int, name: str, values: Tensor) -> Tensor:
@@ -52,9 +54,11 @@ def _record(model: Model, reference: Tape | None) -> Tape:
         first, *rest = given[-1]
         return _Swap.apply(first, name, functools.partial(swap, layer.layer_number)), *rest
 
-    for layer in moe_layers(model.chunks):
-        layer.register_forward_pre_hook(functools.partial(hook, "input"))
-        layer.register_forward_hook(functools.partial(hook, "output"))
+    with contextlib.ExitStack() as hooks:
+        for layer in moe_layers(model.chunks):
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(hook, "input")))
+            hooks.enter_context(layer.register_forward_hook(functools.partial(hook, "output")))
+        model.run(batches)
     return tape
 
 
@@ -114,8 +118,8 @@ def _differences(reference: Model, expected: Tape, candidate: Model, found: Tape
             yield difference(number, f"{kind} gradient", gradients[kind], gradient)
 
 
-def _worst_of_ranks(records: list[Any], *figures: str) -> list[Any]:
-    """Each figure from the rank where it is worst, and the rest from the rank where the first one is."""
+def _worst(records: list[Any], *figures: str) -> list[Any]:
+    """Each figure from the rank and batch where it is worst, and the rest from where the first one is."""
     by_place = collections.defaultdict(list)
     for record in (record for own in from_every_rank(records) for record in own):
         by_place[record.layer, record.tensor].append(record)
@@ -129,29 +133,31 @@ def _worst_of_ranks(records: list[Any], *figures: str) -> list[Any]:
     ]
 
 
-def check_gradients(job: Job, weights: Model, corpus: Corpus) -> tuple[list[Difference], list[TileErrors]]:
-    """The job's experts, with the weights of another model of its shape. Two micro-batches must add up."""
-    sequences = math.ceil(_ROWS * job.num_experts / (job.moe_router_topk * job.seq_length))
+def _batches(job: Job, corpus: Corpus, rows: int) -> Tensor:
+    """At least two micro-batches, whose gradients must add up."""
+    sequences = math.ceil(rows * job.num_experts / (job.moe_router_topk * job.seq_length))
     shape = (2 * job.pipeline_model_parallel_size, sequences, job.seq_length + 1)
-    batches = corpus.sample(shape, (job.seed,), parallel_state.get_data_parallel_rank()).cuda()
+    return corpus.sample(shape, (job.seed, rows), parallel_state.get_data_parallel_rank()).cuda()
 
-    reference = Model(with_stock_experts(job))
-    _copy_weights(weights, reference)
+
+def check_gradients(job: Job, weights: Model, corpus: Corpus) -> tuple[list[Difference], list[TileErrors]]:
+    """The job's experts, with the weights of another model of its shape."""
+    reference, candidate = Model(with_stock_experts(job)), Model(job.model_copy(update={"seed": job.seed ^ 1}))
+    # A first run on other weights leaves behind whatever a cache or a gradient buffer wrongly keeps.
+    candidate.run(_batches(job, corpus, _ROWS[0]))
+    for model in (reference, candidate):
+        _copy_weights(weights, model)
     columns = RECIPES[job.moe_fp8].activation_columns if job.uses_fp8 else None
     errors = _watch_weight_gradients(reference) if columns and columns.per_tile else {}
-    expected = _record(reference, None)
-    reference.run(batches)
 
-    # A first run on other weights leaves behind whatever a cache or a gradient buffer wrongly keeps.
-    candidate = Model(job.model_copy(update={"seed": job.seed ^ 1}))
-    candidate.run(batches)
-    _copy_weights(weights, candidate)
-    found = _record(candidate, expected)
-    candidate.run(batches)
-
-    means = {key: torch.cat(own, 1).mean(1).tolist() for key, own in errors.items() if any(map(torch.numel, own))}
-    tiles = [
-        TileErrors(layer=key[0], tensor=key[1], tiles=own[0], vectors=own[1]) for key, own in sorted(means.items())
-    ]
-    differences = list(_differences(reference, expected, candidate, found))
-    return _worst_of_ranks(differences, "error", "worst"), _worst_of_ranks(tiles, "tiles")
+    differences: list[Difference] = []
+    for rows in _ROWS:
+        errors.clear()  # Only the last batch fills its tiles.
+        expected = _record(reference, batches := _batches(job, corpus, rows))
+        differences += _differences(reference, expected, candidate, _record(candidate, batches, expected))
+    tiles = []
+    for (layer, tensor), own in sorted(errors.items()):
+        if any(map(torch.numel, own)):
+            with_tiles, with_vectors = torch.cat(own, 1).mean(1).tolist()
+            tiles.append(TileErrors(layer=layer, tensor=tensor, tiles=with_tiles, vectors=with_vectors))
+    return _worst(differences, "error", "worst"), _worst(tiles, "tiles")

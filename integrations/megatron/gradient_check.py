@@ -26,7 +26,7 @@ from ...training.world import from_every_rank
 from .health import moe_layers
 from .trainer import Model
 
-# For the mean expert: nothing but a tail, and a whole tile with one. In a large batch, a lost tail is lost in the noise.
+# For the mean expert: nothing but a tail, and a whole tile with one. In a large batch, a lost tail looks like noise.
 _ROWS = 32, 192
 Tape = dict[tuple[int, str], list[Tensor]]  # By layer and name, the tensor of each micro-batch.
 

@@ -42,7 +42,7 @@ class Run(Record):
     job: dict[str, Any] = {}
     setting: dict[str, Any] = {}
     device: str | None = None
-    parameters: int | None = None
+    parameters: int | None = None  # On rank 0, as is the peak memory.
     initial_weights: int | None = None  # A checksum.
     tokens: int | None = None
 

@@ -51,7 +51,7 @@ def _tile_rows(run: Run) -> Iterable[list[str]]:
 
 def show(results: Results, console: Console) -> None:
     runs, first = results.runs, results.runs[0]
-    size = f" of {first.parameters:,} parameters on {first.tokens:,} tokens ({first.device})" if first.tokens else ""
+    size = f" on {first.tokens:,} tokens, with {first.parameters:,} parameters on rank 0" if first.tokens else ""
     header = "run", "seed", "step", "loss", "held out", "grad norm", "expert load", "tokens/s", "peak MiB"
     _table(console, f"Runs{size}", header, (_run_row(run) for run in runs if run.steps))
 

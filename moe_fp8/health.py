@@ -31,7 +31,7 @@ class Health:
 
     def shares(self) -> dict[str, float]:
         """By "layer/operand/underflow" and "layer/operand/saturation", among the values that are not zero."""
-        shares = {}
+        shares: dict[str, float] = {}
         for name, counts in self.counts.items():
             values, lost, cut = counts.tolist()
             shares |= {f"{name}/underflow": lost / max(values, 1), f"{name}/saturation": cut / max(values, 1)}

@@ -37,7 +37,7 @@ def _field(pattern: re.Pattern[str], line: str) -> float:
 def read_logs(baseline: Path, candidate: Path) -> list[Run]:
     """Both runs, over the iterations that both logs have."""
     logs = _read(baseline), _read(candidate)
-    steps, validated = (sorted(ours.keys() & theirs.keys()) for ours, theirs in zip(*logs, strict=True))
+    steps, validated = (sorted(logs[0][part].keys() & logs[1][part].keys()) for part in (0, 1))
     if not steps:
         raise JobError(f"{baseline} and {candidate} have no iteration in common.")
     return [

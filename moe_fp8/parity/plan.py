@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from ..training.job import MODEL_KEYS, Job, JobError, load_job
 
 _EXPERT_KEYS = [key for key in Job.model_fields if key.startswith("moe_fp8")]
@@ -30,7 +32,8 @@ def with_stock_experts(job: Job) -> Job:
 def setting_of(job: Job, ranks: int, text: str) -> dict[str, Any]:
     """What a stored baseline must share with a candidate. The text stands in for the paths of its files."""
     apart = {*_EXPERT_KEYS, *_WITHOUT_EFFECT, "data", "seed"}
-    return job.model_dump(mode="json", exclude=apart) | {"ranks": ranks, "text": text}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return job.model_dump(mode="json", exclude=apart) | {"ranks": ranks, "device": device, "text": text}
 
 
 def _variant(name: str, config: Path, overrides: Sequence[str]) -> Job:

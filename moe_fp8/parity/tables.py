@@ -52,14 +52,14 @@ def _tile_rows(run: Run) -> Iterable[list[str]]:
 def show(results: Results, console: Console) -> None:
     runs, first = results.runs, results.runs[0]
     size = f" on {first.tokens:,} tokens, with {first.parameters:,} parameters on rank 0" if first.tokens else ""
-    header = "run", "seed", "step", "loss", "held out", "grad norm", "expert load", "tokens/s", "peak MiB"
+    header = ["run", "seed", "step", "loss", "held out", "grad norm", "expert load", "tokens/s", "peak MiB"]
     _table(console, f"Runs{size}", header, (_run_row(run) for run in runs if run.steps))
 
-    header = "candidate", "tensor", "layer", "error", "cosine", "worst token or expert"
+    header = ["candidate", "tensor", "layer", "error", "cosine", "worst token or expert"]
     rows = (row for run in runs for row in _gradient_rows(run))
     _table(console, "Against Megatron's BF16 experts, in the layer with the largest error", header, rows)
 
-    header = "candidate", "tensor", "layer", "tile scales", "128×1 scales"
+    header = ["candidate", "tensor", "layer", "tile scales", "128×1 scales"]
     rows = (row for run in runs for row in _tile_rows(run))
     _table(console, "Error of the mean column, in the layer where tile scales cost most", header, rows)
 
@@ -76,7 +76,7 @@ def show(results: Results, console: Console) -> None:
         ]
         for name, kind, gap in gaps
     )
-    header = "candidate", "loss", "gap", "standard error", "baseline's spread", "by seed"
+    header = ["candidate", "loss", "gap", "standard error", "baseline's spread", "by seed"]
     _table(console, f"Gap to the baseline, with a bound of {results.bound}%", header, rows)
 
     console.print()

@@ -69,7 +69,8 @@ def follow(steps: Iterable[Step], total: int, log: TextIO, console: Console, ten
             losses.append(step.loss)
             rates.append(rate)
             record = step._asdict() | {"tokens_per_second": round(rate), "peak_memory_mib": round(peak)}
-            record |= {f"health/{name}": share for name, share in (record.pop("health") or {}).items()}
+            del record["health"]
+            record |= {f"health/{name}": share for name, share in (step.health or {}).items()}
             print(json.dumps(record), file=log)
             if tensorboard is not None:
                 for name in record.keys() - {"step"}:

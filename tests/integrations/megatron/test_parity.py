@@ -1,11 +1,15 @@
 """The parity tool on whole models: it passes the product, and fails it once a fault is planted."""
 
+import contextlib
 import json
+import sys
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from moe_fp8 import WeightCache, backends
+from moe_fp8.cli import app
 from moe_fp8.integrations.megatron.parity import check_only, train_and_check
 from moe_fp8.kernels import twin_gemm, twin_passes
 from moe_fp8.parity.plan import Task
@@ -109,7 +113,7 @@ def test_the_loss_shows_stale_weights(monkeypatch):
     assert "held-out loss" in " ".join(judge([baseline, trained("blockwise", lr=1e-2)]).verdicts[0].failures)
 
 
-def test_a_small_job_has_parity(tmp_path):
+def test_a_small_job_has_parity_and_its_baseline_can_be_used_again(tmp_path, monkeypatch):
     job = "num_layers=1 hidden_size=64 moe_ffn_hidden_size=64 seq_length=32 micro_batches=1 steps=30 lr=1e-3"
     done = succeeds(ROOT / "scripts" / "loss_parity.py", *job.split(), "--out", tmp_path)
     assert "blockwise passes." in done.stdout
@@ -120,3 +124,10 @@ def test_a_small_job_has_parity(tmp_path):
     assert candidate["gradients"] and candidate["tile_errors"] and 1 <= candidate["expert_load"] <= 2
     files = {"bf16-seed1234.json", "blockwise-seed1234.json", "parity.json", "parity.png"}
     assert {file.name for file in tmp_path.iterdir()} == files
+
+    monkeypatch.setattr(sys.modules["moe_fp8.cli.parity"], "megatron_ranks", contextlib.nullcontext)  # We have ours.
+    options = ["--stored-baseline", tmp_path / "parity.json", "--candidate", "bf16,lr=1e-4", "--out", tmp_path / "next"]
+    again = CliRunner().invoke(app, ["parity", *job.split(), *map(str, options)], catch_exceptions=False)
+    assert (again.exit_code, "bf16,lr=1e-4 FAILS:" in again.output) == (1, True)
+    assert json.loads((tmp_path / "next" / "parity.json").read_text())["runs"][0] == baseline
+    assert not (tmp_path / "next" / "bf16-seed1234.json").exists()

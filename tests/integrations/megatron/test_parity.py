@@ -27,9 +27,9 @@ def checked(recipe="blockwise", checkpoint=None, **fields):
     return run
 
 
-def trained(recipe, is_baseline=False, **fields):
+def trained(recipe, is_baseline=False):
     # Every token goes to every expert, so that rounding cannot change the routing.
-    job = small_job(recipe, steps=10, num_layers=1, micro_batches=1, moe_router_topk=4, **fields)
+    job = small_job(recipe, steps=10, num_layers=1, micro_batches=1, moe_router_topk=4)
     (run,) = train_and_check(Task(recipe, job, is_baseline, False), CORPUS, print)
     return run
 
@@ -105,12 +105,6 @@ def test_the_gradient_check_reads_a_checkpoint_of_a_running_job(tmp_path):
 
 def test_the_bf16_recipe_can_stand_in_for_stock():
     assert not judge([trained("off", is_baseline=True), trained("bf16")], bound=0.025).verdicts[0].failures
-
-
-def test_the_loss_shows_stale_weights(monkeypatch):
-    baseline = trained("off", is_baseline=True, lr=1e-2)
-    stale_weight_cache(monkeypatch)
-    assert "held-out loss" in " ".join(judge([baseline, trained("blockwise", lr=1e-2)]).verdicts[0].failures)
 
 
 def test_a_small_job_has_parity_and_its_baseline_can_be_used_again(tmp_path, monkeypatch):

@@ -1,7 +1,8 @@
 """The passes over activations and gradients. Each reads its input once and writes all the copies asked for, after a
 measuring pass of the same kernel if a scale spans more than a program holds.
 
-`row_dots` is FP32 [blocks, rows] throughout: partial dot products that add up to one a row. It starts as zeros.
+`row_dots` is FP32 [blocks, rows] throughout: partial dot products that add up to one a row.
+A pre-activation `h` that is an `Operand` is a plain matrix in 1 x 128 blocks, which restart in each part.
 With `sources`, the input is a plain matrix of tokens, and they say which token each of the group's rows is.
 """
 
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import Activation, gate_factor, up_factor
-from .copies import has_work, read_copy, write_copies
+from .copies import has_work, load_values, read_copy, store_values, write_copies
 from .groups import Groups, Schedule
 from .launch import Tuning, launch
 from .layout import Copies, Operand, addressable
@@ -23,7 +24,7 @@ QUANTIZE = Tuning(warps=4, ahead=160)
 REQUANTIZE = Tuning(warps=4, ahead=300)
 DEQUANTIZE = GATHER = Tuning(warps=8)
 ACTIVATE = Tuning(warps=16, registers=64)
-ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, measured_rows=32, row_elements=16)
+ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, jobs=3, measured_rows=32, row_elements=16)
 
 
 @triton.jit
@@ -159,7 +160,11 @@ def _times_probs(values: tl.tensor, probs: tl.tensor, place: Place) -> tl.tensor
 @_kernel
 def _activate(
     h: tl.tensor,
+    h_scales: tl.tensor,
     probs: tl.tensor,
+    kept_codes: tl.tensor,
+    kept_scales: tl.tensor,
+    KEPT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     targets: tl.tuple,
     F: tl.constexpr,
@@ -172,21 +177,39 @@ def _activate(
     PARTS: tl.constexpr = ACTIVATION.parts
     place = locate(tl.program_id(0), tl.num_programs(0), plan, rows, size, width, T)
     if has_work(targets, place, T):
-        values = gate_factor(load_tile(h, place, 0, PARTS, T), ACTIVATION)[0]
-        if PARTS == 2:
-            values *= up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)[0]
+        for PART in tl.static_range(PARTS):
+            given = load_values(h, h_scales, place, PART, PARTS, T)
+            if kept_codes is not None and not T.measuring:
+                store_values(given, kept_codes, kept_scales, place, PART, KEPT, PARTS, T)
+            if PART == 0:
+                values = gate_factor(given, ACTIVATION)[0]
+            else:
+                values *= up_factor(given, ACTIVATION)[0]
         write_copies(_times_probs(values, probs, place), targets, place, 0, F, T)
 
 
-def activate(h: Tensor, probs: Tensor | None, activation: Activation, groups: Groups, out: Copies) -> None:
-    """Write copies of `activation(h) * probs`."""
-    launch(_activate, ACTIVATE, groups, h, activation.parts, (h, probs, activation), (out,))
+def _buffers(h: Tensor | Operand) -> tuple[Tensor, Tensor | None]:
+    return h[:2] if isinstance(h, Operand) else (h, None)
+
+
+def activate(
+    h: Tensor | Operand,
+    probs: Tensor | None,
+    activation: Activation,
+    groups: Groups,
+    out: Copies,
+    kept: Operand | None = None,
+) -> None:
+    """Write copies of `activation(h) * probs`, and `h` itself into `kept`."""
+    inputs = *_buffers(h), probs, *(kept[:3] if kept else (None, None, None)), activation
+    launch(_activate, ACTIVATE, groups, _buffers(h)[0], activation.parts, inputs, (out,))
 
 
 @_kernel
 def _activate_backward(
     grad: tl.tensor,
     h: tl.tensor,
+    h_scales: tl.tensor,
     probs: tl.tensor,
     row_dots: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -205,16 +228,16 @@ def _activate_backward(
     One program for all would hold three square tiles in registers, and be alone on its multiprocessor.
     """
     PARTS: tl.constexpr = ACTIVATION.parts
-    JOBS: tl.constexpr = 1 if T.measuring or T.whole_rows else PARTS + 1
+    JOBS: tl.constexpr = T.jobs
     place = locate(tl.program_id(0) // JOBS, tl.num_programs(0) // JOBS, plan, rows, size, width, T)
     live = has_work(h_targets, place, T) | has_work(output_targets, place, T)
     for JOB in tl.static_range(JOBS):
         if (tl.program_id(0) % JOBS == JOB) & live:
             incoming = load_tile(grad, place, 0, 1, T)
-            gate, gate_slope = gate_factor(load_tile(h, place, 0, PARTS, T), ACTIVATION)
+            gate, gate_slope = gate_factor(load_values(h, h_scales, place, 0, PARTS, T), ACTIVATION)
             up, up_slope = 1.0, 0.0
             if PARTS == 2:
-                up, up_slope = up_factor(load_tile(h, place, 1, PARTS, T), ACTIVATION)
+                up, up_slope = up_factor(load_values(h, h_scales, place, 1, PARTS, T), ACTIVATION)
             if JOB == JOBS - 1:
                 prefetch_tile(grad, place, 0, 1, T)
                 if row_dots is not None and not T.measuring:
@@ -228,14 +251,14 @@ def _activate_backward(
                     max_or_nan(tl.abs(gradients[0]), tl.abs(gradients[1])), 1, max_or_nan, keep_dims=True
                 )
             for PART in tl.static_range(PARTS):
-                if JOBS == 1 or JOB == PART:
+                if min(PART, JOBS - 1) == JOB:
                     prefetch_tile(h, place, PART, PARTS, T)
                     write_copies(gradients[PART], h_targets, place, PART, H_FORMATS, T, None, row_amax)
 
 
 def activate_backward(
     grad: Tensor,
-    h: Tensor,
+    h: Tensor | Operand,
     probs: Tensor | None,
     activation: Activation,
     groups: Groups,
@@ -247,5 +270,8 @@ def activate_backward(
 
     `row_dots` gets the gradient of `probs`.
     """
-    tuning, inputs = ACTIVATE_BACKWARD._replace(jobs=activation.parts + 1), (grad, h, probs, row_dots, activation)
+    tuning, inputs = (
+        ACTIVATE_BACKWARD._replace(jobs=min(activation.parts + 1, ACTIVATE_BACKWARD.jobs)),
+        (grad, *_buffers(h), probs, row_dots, activation),
+    )
     launch(_activate_backward, tuning, groups, grad, 1, inputs, (grad_h, output))

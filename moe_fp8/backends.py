@@ -22,7 +22,7 @@ class Backend:
     name: str
     passes_module: str
     gemm_module: str
-    replayable: bool = True  # Whether the modules only launch kernels, so that a recording can stand in for them.
+    replayable: bool = False  # Whether all its work is launches, which `tape.replay` can repeat.
 
     @functools.cached_property
     def passes(self) -> ModuleType:
@@ -38,11 +38,11 @@ class Backend:
         return changed
 
 
-GLUON = Backend("Gluon", "passes", "gemm_hopper")
-PORTABLE = Backend("Triton", "passes", "gemm_portable")
-EMULATED = Backend("PyTorch (FP8 emulated)", "twin_passes", "twin_gemm", replayable=False)
+GLUON = Backend("Gluon", "passes", "gemm_hopper", True)
+PORTABLE = Backend("Triton", "passes", "gemm_portable", True)
+EMULATED = Backend("PyTorch (FP8 emulated)", "twin_passes", "twin_gemm")
 UNQUANTIZED = Backend("torch._grouped_mm", "passes", "gemm_unquantized")
-UNQUANTIZED_TWIN = Backend("PyTorch", "twin_passes", "gemm_unquantized", replayable=False)
+UNQUANTIZED_TWIN = Backend("PyTorch", "twin_passes", "gemm_unquantized")
 
 _WITHOUT_FP8, _WITH_FP8 = ("sm80", "sm86"), ("sm89", "sm90", "sm100", "sm103", "sm120", "sm121")
 _FP8: dict[str, Backend | str] = {

@@ -15,7 +15,7 @@ class UnsupportedDevice(RuntimeError):
     """A recipe was asked to run where it has no kernels."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # One with other passes must not pass for its original in a cache.
 class Backend:
     """Two modules of `kernels`, imported on first use: Gluon is needed on Hopper only."""
 

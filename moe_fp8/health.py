@@ -1,6 +1,7 @@
 """How many of the values that the experts quantize underflow or saturate. Nothing here runs unless it is asked for."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -38,12 +39,18 @@ class Health:
         return shares
 
 
+def _room_for(values: Tensor | Operand, parts: int = 1) -> Tensor:
+    like = values if isinstance(values, Tensor) else values.codes
+    return like.new_empty((len(like), like.shape[1] // parts), dtype=torch.float32)
+
+
 class _WatchedPasses:
     """One layer's passes. Each that quantizes is compared with what it would have written unquantized."""
 
     def __init__(self, layer: str, health: Health) -> None:
         self.layer, self.health, self.in_forward = layer, health, False
         self.passes: Any = None
+        self._watch = functools.cache(self._backend)
         self.roles = (
             WeakIdKeyDictionary()
         )  # Of row-wise codes. Only the input's are saved, and may come back as others.
@@ -51,7 +58,7 @@ class _WatchedPasses:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.passes, name)
 
-    def _watch(self, backend: Backend) -> Backend:
+    def _backend(self, backend: Backend) -> Backend:
         self.passes = backend.passes
         return backend.with_passes(self)
 
@@ -100,16 +107,18 @@ class _WatchedPasses:
         values = self._decode(x, schedule if sources is None else Even(1, len(x.codes)), x.codes)
         self._compare(self.roles.get(x.codes, "input"), values if sources is None else values[sources], schedule, out)
 
-    def activate(self, h: Tensor, probs: Tensor | None, activation: Activation, groups: Groups, out: Copies) -> None:
-        self.passes.activate(h, probs, activation, groups, out)
-        values = h.new_empty((len(h), h.shape[1] // activation.parts), dtype=torch.float32)
+    def activate(
+        self, h: Tensor | Operand, probs: Tensor | None, activation: Activation, groups: Groups, out: Copies, *kept: Any
+    ) -> None:
+        self.passes.activate(h, probs, activation, groups, out, *kept)
+        values = _room_for(h, activation.parts)
         self.passes.activate(h, probs, activation, groups, Copies().unquantized(values))
         self._compare("activation", values, groups, out)
 
     def activate_backward(
         self,
         grad: Tensor,
-        h: Tensor,
+        h: Tensor | Operand,
         probs: Tensor | None,
         activation: Activation,
         groups: Groups,
@@ -119,17 +128,21 @@ class _WatchedPasses:
     ) -> None:
         inputs = grad, h, probs, activation, groups
         self.passes.activate_backward(*inputs, grad_h, output, row_dots)
-        gradients, values = (like.new_empty(like.shape, dtype=torch.float32) for like in (h, grad))
+        gradients, values = _room_for(h), _room_for(grad)
         plain = Copies(parts=grad_h.parts).unquantized(gradients), Copies().unquantized(values)
         self.passes.activate_backward(*inputs, *plain, None)
         self._compare("preactivation_gradient", gradients, groups, grad_h)
         self._compare("activation", values, groups, output)
 
-    def quantize_weights(self, weights: PerExpert, parts: int, *copies: Weights | None) -> None:
+    def quantize_weights(
+        self, weights: PerExpert, parts: int, forward: Weights | None, backward: Weights | None, scales: Any = None
+    ) -> None:
         """Their padding is zeros, so it is enough to count. They are scaled by their own amax, and never cut off."""
-        self.passes.quantize_weights(weights, parts, *copies)
+        self.passes.quantize_weights(weights, parts, forward, backward, scales)
+        if scales is not None:  # Frozen codes are only laid out anew.
+            return
         values = torch.stack([weight.count_nonzero() for weight in weights]).sum()
-        for copy in filter(None, copies):
+        for copy in filter(None, (forward, backward)):
             kept = (copy.codes.view(torch.uint8) & 0x7F).count_nonzero()
             self._add("weights", values, values - kept, torch.zeros_like(values))
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ...parity.errors import column_errors, difference
 from ...parity.plan import with_stock_experts
 from ...parity.results import Difference, TileErrors
-from ...recipes import RECIPES
+from ...recipes import get_recipe
 from ...training.corpus import Corpus
 from ...training.job import Job
 from ...training.world import from_every_rank
@@ -147,7 +147,7 @@ def check_gradients(job: Job, weights: Model, corpus: Corpus) -> tuple[list[Diff
     candidate.run(_batches(job, corpus, _ROWS[0]))
     for model in (reference, candidate):
         _copy_weights(weights, model)
-    columns = RECIPES[job.moe_fp8].activation_columns if job.uses_fp8 else None
+    columns = get_recipe(job.moe_fp8).activation_columns if job.uses_fp8 else None
     errors = _watch_weight_gradients(reference) if columns and columns.per_tile else {}
 
     differences: list[Difference] = []

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from ..checks import WIDTH_MULTIPLE
-from ..recipes import RECIPES
+from ..recipes import RECIPES, get_recipe
 
 Count = Annotated[int, Field(ge=1)]
 Width = Annotated[int, Field(ge=1, multiple_of=WIDTH_MULTIPLE)]
@@ -87,7 +87,7 @@ class Job(BaseModel):
 
     @property
     def uses_fp8(self) -> bool:
-        return self.moe_fp8 in RECIPES and RECIPES[self.moe_fp8].rows is not None
+        return self.moe_fp8 != "off" and get_recipe(self.moe_fp8).rows is not None
 
     def data_parallel_size(self, ranks: int) -> int:
         """Dense layers and experts each spread over all ranks in a grid of their own."""
@@ -120,8 +120,12 @@ class Job(BaseModel):
     @field_validator("moe_fp8")
     @classmethod
     def _known_recipe(cls, value: str) -> str:
-        if value not in (*RECIPES, "off"):
-            raise ValueError(f"choose from: {', '.join(RECIPES)}, off")
+        try:
+            if value != "off":
+                get_recipe(value)
+        except ValueError:
+            variants = "A recipe may end in +fp8_preactivation or +recomputed_preactivation"
+            raise ValueError(f"choose from: {', '.join(RECIPES)}, off. {variants}") from None
         return value
 
     @model_validator(mode="after")
@@ -152,7 +156,8 @@ class Job(BaseModel):
         if self.bias and self.expert_tensor_parallel_size > 1:
             raise ValueError("Megatron cannot combine bias with an expert_tensor_parallel_size above 1")
         if self.moe_fp8_dispatch:
-            if self.moe_fp8 not in (names := [name for name, recipe in RECIPES.items() if recipe.per_token]):
+            names = [name for name, recipe in RECIPES.items() if recipe.per_token]
+            if not self.uses_fp8 or not get_recipe(self.moe_fp8).per_token:
                 raise ValueError(f"moe_fp8_dispatch needs a moe_fp8 with scales for each token: {', '.join(names)}")
             if self.moe_token_dispatcher_type != "alltoall" or self.expert_tensor_parallel_size > 1:
                 raise ValueError("moe_fp8_dispatch needs the alltoall dispatcher, and no expert_tensor_parallel_size")

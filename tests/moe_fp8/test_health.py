@@ -22,7 +22,7 @@ def measured(experts, *inputs, forward=None):
     return health
 
 
-@pytest.mark.parametrize("recipe", ["blockwise", "rowwise", "tensorwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["blockwise", "rowwise", "tensorwise", "mxfp8", "blockwise+fp8_preactivation"])
 @pytest.mark.parametrize("routed", [False, True])
 def test_every_copy_is_measured_and_no_result_changes(native_device, recipe, routed):
     experts, x, probs, grad = layer(native_device, recipe)

@@ -39,6 +39,15 @@ def twins(native_device, monkeypatch):
     monkeypatch.setitem(backends.SUPPORT["blockwise"], backends.architecture(native_device), backends.EMULATED)
 
 
+def spoil_factors(monkeypatch, spoil):
+    def wrong(factors, *rest, right=twin_gemm.weight_gradient):
+        for call in factors:
+            spoil(*call)
+        right(factors, *rest)
+
+    monkeypatch.setattr(twin_gemm, "weight_gradient", wrong)
+
+
 def stale_weight_cache(monkeypatch):
     monkeypatch.setattr(WeightCache, "__exit__", lambda *_: None)
 
@@ -48,16 +57,12 @@ def dropped_dbias(monkeypatch):
 
 
 def scale_off_by_two(monkeypatch):
-    right = twin_gemm.weight_gradient
-    monkeypatch.setattr(twin_gemm, "weight_gradient", lambda g, *rest: right(g._replace(scales=2 * g.scales), *rest))
+    spoil_factors(monkeypatch, lambda grad, x, schedule: grad.scales.mul_(2))
 
 
 def tail_ignored_in_the_weight_gradient(monkeypatch):
-    def wrong(grad, x, schedule, *rest, right=twin_gemm.weight_gradient):
-        grad.codes.view(torch.uint8)[schedule.starts[1, 0] - 1] = 0  # The first expert's last tile.
-        right(grad, x, schedule, *rest)
-
-    monkeypatch.setattr(twin_gemm, "weight_gradient", wrong)
+    """The first expert's last tile."""
+    spoil_factors(monkeypatch, lambda grad, x, schedule: grad.codes[schedule.starts[1, 0].item() - 1].zero_())
 
 
 def last_row_ignored_in_the_products(monkeypatch):
@@ -84,11 +89,14 @@ def test_the_gradient_check_finds_a_planted_fault(plant, tensor, twins, monkeypa
 
 
 @pytest.mark.parametrize("impl", SPECS)
-@pytest.mark.parametrize(("recipe", "least", "most"), [("blockwise", 0.02, 0.09), ("bf16", 0, 0.012)])
+@pytest.mark.parametrize(
+    ("recipe", "least", "most"),
+    [("blockwise", 0.02, 0.09), ("blockwise+fp8_preactivation", 0.02, 0.1), ("bf16", 0, 0.012)],
+)
 def test_the_gradient_check_passes_the_product(impl, recipe, least, most):
     run = checked(recipe, num_layers=2, transformer_impl=impl)
     assert not list(gradient_failures(run))
-    assert (len(run.gradients), len(run.tile_errors)) == (2 * 7, 2 * 2 if recipe == "blockwise" else 0)
+    assert (len(run.gradients), len(run.tile_errors)) == (2 * 7, 0 if recipe == "bf16" else 2 * 2)
     assert least < max(own.error for own in run.gradients) < most
 
 

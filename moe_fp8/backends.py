@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
@@ -14,7 +15,7 @@ class UnsupportedDevice(RuntimeError):
     """A recipe was asked to run where it has no kernels."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # One with other passes must not pass for its original in a cache.
 class Backend:
     """Two modules of `kernels`, imported on first use: Gluon is needed on Hopper only."""
 
@@ -30,6 +31,11 @@ class Backend:
     @functools.cached_property
     def gemm(self) -> ModuleType:
         return importlib.import_module(f".kernels.{self.gemm_module}", __package__)
+
+    def with_passes(self, passes: object) -> "Backend":
+        changed = replace(self, replayable=False)
+        vars(changed)["passes"] = passes
+        return changed
 
 
 GLUON = Backend("Gluon", "passes", "gemm_hopper", True)
@@ -54,12 +60,19 @@ SUPPORT: dict[str, dict[str, Backend | str]] = {
 RUN_ON = ("cpu", "sm90")  # For the other architectures, the kernels have only been compiled.
 
 _emulation_allowed = False
+_substitute: Callable[[Backend], Backend] | None = None
 
 
 def allow_emulation(allowed: bool = True) -> None:
     """Let a GPU that has no kernels for a recipe run it in plain PyTorch: the same arithmetic, far slower than BF16."""
     global _emulation_allowed
     _emulation_allowed = allowed
+
+
+def substitute_backends(substitute: Callable[[Backend], Backend] | None) -> None:
+    """From here on, a call of the experts gets what `substitute` makes of its back end, and keeps that for backward."""
+    global _substitute
+    _substitute = substitute
 
 
 @functools.cache
@@ -91,7 +104,8 @@ def _select(what: str, recipe: str, device: torch.device) -> Backend:
 
 
 def select_backend(recipe: Recipe, device: torch.device) -> Backend:
-    return _select(f"The {recipe.name!r} recipe", recipe.name, device)
+    backend = _select(f"The {recipe.name!r} recipe", recipe.name, device)
+    return backend if _substitute is None else _substitute(backend)
 
 
 def select_quantizer(device: torch.device) -> Backend:

@@ -1,0 +1,5 @@
+"""Importing this gives Hugging Face transformers `experts_implementation="moe_fp8"`."""
+
+from .plugin import install
+
+install()

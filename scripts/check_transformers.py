@@ -16,7 +16,7 @@ def main(
     name: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
     text: Path | None = None,
     tokens: int = 512,
-    lr: float = 0.1,
+    lr: float = 0.05,
 ) -> None:
     """Without --text, the text is a chapter of Python's language reference."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,12 +33,21 @@ def main(
 
     with torch.no_grad():
         bf16 = loss("BF16").item()
-    model.set_experts_implementation("moe_fp8")
-    before = loss("FP8")
-    difference = before.item() / bf16 - 1
+        model.set_experts_implementation("moe_fp8")
+        difference = loss("FP8").item() / bf16 - 1
     print(f"FP8 differs by {difference:+.2%}", flush=True)
+
+    model.float()  # BF16 weights would round most of a small step away.
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.set_experts_implementation("eager")
+    (expected,) = torch.autograd.grad(loss("FP32"), trained[0])  # It has come back through every layer.
+    model.set_experts_implementation("moe_fp8")
+    before = loss("FP8 from FP32 weights")
     before.backward()
-    torch.optim.SGD(model.parameters(), lr).step()  # Adam's state would triple the memory.
+    cosine = torch.cosine_similarity(trained[0].grad.flatten(), expected.flatten(), dim=0)
+    norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+    print(f"Gradient norm {norm:.2f}; cosine with FP32 in the first experts {cosine:.3f}", flush=True)
+    torch.optim.SGD(trained, lr).step()  # Adam's state would double the memory.
     with torch.no_grad():
         after = loss("FP8 after one step")
     if not abs(difference) <= TOLERANCE:

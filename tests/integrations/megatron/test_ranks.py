@@ -7,8 +7,7 @@ FOLDER = Path(__file__).with_name("on_ranks")
 
 @cpu_ranks
 def test_on_one_two_and_four_ranks(tmp_path):
-    files = [
-        FOLDER / f"{name}.py" for name in ("sharding", "layouts", "dispatch", "flags", "recipe_state", "quantized")
-    ]
+    names = ("sharding", "layouts", "dispatch", "flags", "recipe_state", "quantized", "dense")
+    files = [FOLDER / f"{name}.py" for name in names]
     done = succeeds("-c", f"from {__package__}.on_ranks.launch import main; main()", tmp_path, *files, gpu=False)
     assert done.stdout.count(" passed") == 4

@@ -1,0 +1,147 @@
+"""`config.moe_fp8_dense`: attention projections, dense MLPs and shared experts as groups of one expert.
+
+Megatron's linear modules stay, with their parameters, checkpoints and output collectives. Only their product changes.
+"""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig, transformer_layer
+from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import Tensor, nn
+
+from ...backends import select_backend
+from ...checks import check_width
+from ...ops import grouped_linear
+from ...recipes import RECIPES, Recipe
+from ...weight_cache import WeightCachingModule
+from .gradients import MainGradSink
+from .patching import announce, wrap
+from .settings import _conflicts, _refuse, chosen_recipe, recipe_of_layer
+
+_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
+_FIXED: dict[str, tuple[object, str]] = {
+    "cuda_graph_impl": ("none", "it would capture the dense layers"),
+    "experimental_attention_variant": (None, "some variants read their projections' weights themselves"),
+    "gtp_weight_remat_size": (1, "the kernels read whole local weights"),
+}
+
+
+class DenseProduct(WeightCachingModule):
+    """The child `moe_fp8` of a converted linear module. It adds nothing to a state dict."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        given = {"weight": [weight]} | ({} if bias is None else {"bias": [bias]})
+        sinks = {name: MainGradSink(own, None) for name, own in given.items() if MainGradSink.fits(own)}
+        rows, options = x.flatten(0, -2), {"recipe": self.recipe, "cache": self.weight_cache}
+        y = grouped_linear(rows, given["weight"], [len(rows)], bias=given.get("bias"), sinks=sinks, **options)
+        return y.unflatten(0, x.shape[:-1])
+
+    def extra_repr(self) -> str:
+        return f"recipe={self.recipe.name!r}"
+
+
+def install(default: bool = False) -> None:
+    """Patch Megatron, once. With `default`, the switch is on in every config that does not set it itself."""
+    if not hasattr(TransformerConfig, "moe_fp8_dense"):
+        TransformerConfig.moe_fp8_dense = False
+        # In 0.21 the public class is one of several that derive from this one.
+        wrap(
+            getattr(transformer_layer, "_TransformerLayer", transformer_layer.TransformerLayer),
+            "__init__",
+            _build_layer,
+        )
+        wrap(GPTModel, "__init__", _build_model)
+        for block in (Attention, MLP):
+            wrap(block, "__init__", _build_block)
+        for linear in _LINEARS:
+            wrap(linear, "_forward_impl", _multiply)
+    if default:
+        TransformerConfig.moe_fp8_dense = True
+
+
+def _build_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    original(layer, *args, **kwargs)
+    config = layer.config
+    if not isinstance(config.moe_fp8_dense, bool):
+        raise ValueError(
+            f"moe_fp8_dense must be True or False, not {config.moe_fp8_dense!r}. It uses moe_fp8's recipe."
+        )
+    if not config.moe_fp8_dense:
+        return
+    if chosen_recipe(config) is None:
+        raise ValueError("moe_fp8_dense needs moe_fp8, whose recipe it uses.")
+    _refuse("moe_fp8_dense", _conflicts(config, _FIXED))
+    recipe = recipe_of_layer(layer)
+    if recipe.delayed:
+        recipe = RECIPES["tensorwise"]  # The same formats, with no history that a stock checkpoint has no key for.
+    for slot in ("self_attention", "cross_attention", "mlp"):
+        for name, module in list(_dense_modules(slot, getattr(layer, slot))):
+            vars(module)["moe_fp8_converted"] = True
+            if recipe.rows is not None:
+                _convert(f"layer {layer.layer_number}'s {name}", module, recipe)
+
+
+def _dense_modules(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    for child_name, child in module.named_children():
+        if not (isinstance(module, MoELayer) and child_name in ("experts", "router")):
+            yield from _dense_modules(f"{name}.{child_name}", child)
+
+
+def _convert(name: str, module: Any, recipe: Recipe) -> None:
+    if type(module).forward in (linear.forward for linear in _LINEARS):
+        for side, width in zip(("output", "input"), module.weight.shape, strict=True):
+            check_width(f"For moe_fp8_dense, the {side} width of {name} on one rank", width)
+        module.moe_fp8 = DenseProduct(recipe)
+    elif any(key.startswith("weight") and value.ndim > 1 for key, value in module.named_parameters(recurse=False)):
+        raise ValueError(
+            f"moe_fp8_dense converts ColumnParallelLinear and RowParallelLinear, but {name} is a "
+            f"{type(module).__name__}. Use a local layer spec (--transformer-impl local), or leave moe_fp8_dense off."
+        )
+
+
+def _multiply(original: Callable[..., Tensor], linear: Any, *args: Any, **call: Any) -> Tensor:
+    """In stock, this step also gathers a column-parallel layer's input and reduces that input's gradient."""
+    product = linear._modules.get("moe_fp8")
+    if product is None:
+        return original(linear, *args, **call)
+    x = call["input"]
+    if call.get("output_dtype") not in (None, x.dtype):
+        raise ValueError(f"moe_fp8_dense returns {x.dtype} like its input, not output_dtype={call['output_dtype']}.")
+    if call["sequence_parallel"]:
+        x = tensor_parallel.gather_from_sequence_parallel_region(x, group=linear.tp_group)
+    elif call["allreduce_dgrad"]:
+        x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=linear.tp_group)
+    return product(x, call["weight"], call["bias"])
+
+
+def _build_block(original: Callable[..., None], block: nn.Module, *args: Any, **kwargs: Any) -> None:
+    original(block, *args, **kwargs)
+    block.register_forward_pre_hook(_refuse_unconverted)
+
+
+def _refuse_unconverted(block: Any, _: object) -> None:
+    if getattr(block.config, "moe_fp8_dense", False) and "moe_fp8_converted" not in vars(block):
+        raise RuntimeError(
+            f"moe_fp8_dense is set, but this {type(block).__name__} was built before that, or outside a "
+            "TransformerLayer. Set it before building the model."
+        )
+
+
+def _build_model(original: Callable[..., None], model: GPTModel, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    recipes = collections.Counter(module.recipe for module in model.modules() if isinstance(module, DenseProduct))
+    for recipe, count in recipes.items():
+        backend = select_backend(recipe, torch.device(torch.cuda.current_device()))
+        announce(f"{count} dense projections use {recipe.name} on {backend.name}")

@@ -43,7 +43,8 @@ class DenseProduct(WeightCachingModule):
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         given = {"weight": [weight]} | ({} if bias is None else {"bias": [bias]})
         sinks = {name: MainGradSink(own, None) for name, own in given.items() if MainGradSink.fits(own)}
-        rows, options = x.flatten(0, -2), {"recipe": self.recipe, "cache": self.weight_cache}
+        options: dict[str, Any] = {"recipe": self.recipe, "cache": self.weight_cache}
+        rows = x.flatten(0, -2)
         y = grouped_linear(rows, given["weight"], [len(rows)], bias=given.get("bias"), sinks=sinks, **options)
         return y.unflatten(0, x.shape[:-1])
 

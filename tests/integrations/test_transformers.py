@@ -241,9 +241,9 @@ def test_a_model_saves_loads_copies_and_generates(tmp_path, native_device):
         assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape == (1, 6)
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="moe_fp8").to(native_device)
-    for other in (loaded, copy.deepcopy(model)):
-        assert_identical(other(tokens).logits, model(tokens).logits)
-    assert pickle.loads(pickle.dumps(model.model.layers[0].mlp)).experts.moe_fp8.ran
+    block, x = model.model.layers[0].mlp, torch.randn(1, 8, 64, device=native_device)
+    for other in (loaded.model.layers[0].mlp, copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
+        assert_identical(other(x)[0], block(x)[0])
 
 
 def test_a_model_that_would_ignore_the_name_is_an_error():

@@ -31,6 +31,11 @@ def test_every_projection_is_converted_and_trains_like_stock(name, capfd):
     assert f"moe-fp8: {len(expected)} dense projections use blockwise on" in capfd.readouterr().err
 
 
+def test_mtp_layers_are_converted():
+    run = assert_gradients_match_stock(config={"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.1})
+    assert sum(name.startswith("mtp.") for name in converted(run)) == len(ATTENTION)
+
+
 def test_gradients_go_into_main_grad_and_weights_are_quantized_once(native_device, monkeypatch):
     run, backend = gpt(True, config=SHARED), select_backend(RECIPES["blockwise"], native_device)
     calls = {"quantize_weights": [], "weight_gradient": []}

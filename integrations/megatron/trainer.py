@@ -85,6 +85,11 @@ def make_config(job: Job) -> TransformerConfig:
         # Two interleaved stages send each other two tensors at once, which one batch of transfers could swap.
         overlap_p2p_comm=interleaved,
         batch_p2p_comm=not interleaved,
+        cpu_offloading=job.cpu_offloading,
+        cpu_offloading_num_layers=job.cpu_offloading_num_layers,
+        fine_grained_activation_offloading=job.fine_grained_activation_offloading,
+        offload_modules=list(job.offload_modules) if job.fine_grained_activation_offloading else [],
+        min_offloaded_tensor_size=job.min_offloaded_tensor_size,
         bf16=True,
         params_dtype=torch.bfloat16,
         pipeline_dtype=torch.bfloat16,

@@ -58,6 +58,12 @@ class Job(BaseModel):
     bias: bool = False
     transformer_impl: Literal["local", "transformer_engine"] = "local"
 
+    cpu_offloading: bool = False
+    cpu_offloading_num_layers: Annotated[int, Field(ge=0)] = 0
+    fine_grained_activation_offloading: bool = False
+    offload_modules: list[Literal["expert_fc1", "moe_act"]] = ["expert_fc1", "moe_act"]
+    min_offloaded_tensor_size: Annotated[int, Field(ge=0)] = 1024 * 1024
+
     data: list[Path] = []
     seq_length: Count = 128
     micro_batch_size: Count = 4
@@ -109,6 +115,8 @@ class Job(BaseModel):
         name = info.field_name or ""
         if name in _PATH_KEYS and (value == "" or (isinstance(value, list) and "" in value)):
             raise ValueError("a path cannot be empty")  # It would stand for the working directory.
+        if name == "offload_modules" and isinstance(value, str | list):
+            return [str(module).lower() for module in ([value] if isinstance(value, str) else value)]
         if not isinstance(value, str):
             return value
         if name in _PATH_KEYS:
@@ -137,6 +145,26 @@ class Job(BaseModel):
         for key in ("save_interval", "keep_checkpoints"):
             if self.save is None and getattr(self, key) != Job.model_fields[key].default:
                 raise ValueError(f"{key} needs save, the folder for the checkpoints")
+        return self
+
+    @model_validator(mode="after")
+    def _possible_offloading(self) -> "Job":
+        if self.cpu_offloading:
+            if self.fine_grained_activation_offloading:
+                raise ValueError("Megatron cannot combine cpu_offloading with fine_grained_activation_offloading")
+            if not 0 < self.cpu_offloading_num_layers < self.num_layers:
+                raise ValueError("cpu_offloading needs a cpu_offloading_num_layers above 0 and below num_layers")
+            if self.pipeline_model_parallel_size > 1:
+                raise ValueError("Megatron cannot combine cpu_offloading with a pipeline_model_parallel_size above 1")
+        elif self.cpu_offloading_num_layers:
+            raise ValueError("cpu_offloading_num_layers needs cpu_offloading")
+        if self.fine_grained_activation_offloading:
+            if not self.offload_modules:
+                raise ValueError("fine_grained_activation_offloading needs offload_modules")
+            if self.moe_fp8 == "off" and self.transformer_impl == "local":
+                raise ValueError("fine_grained_activation_offloading needs moe_fp8, or Transformer Engine's experts")
+        elif self.offload_modules != Job.model_fields["offload_modules"].default:
+            raise ValueError("offload_modules needs fine_grained_activation_offloading")
         return self
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from .experts import GroupedExperts
 from .formats import Format
 from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
+from .health import measure_health
 from .history import AmaxHistory
 from .huggingface.reading import SafetensorsWeights
 from .merging import merge_weight_gradients
@@ -33,6 +34,7 @@ __all__ = [
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",
+    "measure_health",
     "merge_weight_gradients",
     "offload_activations",
     "quantize",

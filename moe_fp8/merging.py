@@ -12,6 +12,7 @@ from torch import Tensor
 from .eager import capturing
 from .kernels.layout import MOST_FACTORS, Factors
 from .kernels.members import PerExpert
+from .linear import Linear
 
 Extent = tuple[int, int]  # The addresses between which a sink lies.
 
@@ -37,19 +38,17 @@ class Merger:
         self.max_bytes, self.held_bytes = max_bytes, 0
         self._held: dict[Extent, _Held] = {}
 
-    def take(self, gemm: ModuleType, factors: Factors, sink: PerExpert, add: bool) -> None:
-        codes, format = factors.grad.codes, factors.grad.format
+    def take(self, linear: Linear, factors: Factors, sink: PerExpert, add: bool) -> None:
+        codes, gemm = factors.grad.codes, linear.backend.gemm
         stream = torch.cuda.current_stream(codes.device) if codes.is_cuda else None
-        kind = gemm, format, stream, sink[0].data_ptr(), len(sink), codes.shape[1], factors.x.codes.shape[1]
+        kind = gemm, factors.grad.format, linear.shape, stream
         if (held := self._held.get(key := _extent(sink))) and (not add or held.kind != kind):
             # What is held for a sink that has since been zeroed goes in first, to be overwritten.
             self._write(key)
         held = self._held.setdefault(key, _Held(gemm, sink, add, kind, stream))
         held.calls.append(factors)
         self.held_bytes += _size(factors)
-        # Under a scale for the whole tensor, each call has its own, which the product applies at its end.
-        mergeable = format is not None and format.span is not None
-        if not mergeable or len(held.calls) == MOST_FACTORS or self.held_bytes > self.max_bytes:
+        if not linear.recipe.merges or len(held.calls) == MOST_FACTORS or self.held_bytes > self.max_bytes:
             self._write(key)
 
     def flush(self, within: Tensor | None = None) -> None:
@@ -76,6 +75,11 @@ def _extent(sink: PerExpert) -> Extent:
     return min(pointers), max(pointers) + members[0].nbytes
 
 
+def check_budget(name: str, gib: object) -> None:
+    if isinstance(gib, bool) or not isinstance(gib, int | float) or not gib >= 0:
+        raise ValueError(f"{name} must be a number of GiB from 0 up, not {gib!r}.")
+
+
 active: Merger | None = None  # Backward runs on other threads, so this is one for the process.
 
 
@@ -86,8 +90,7 @@ def merge_weight_gradients(max_gib: float) -> Iterator[Merger]:
     The weights' sinks are complete only after the block, or after `flush()`. Do not read or write them before.
     """
     global active
-    if isinstance(max_gib, bool) or not isinstance(max_gib, int | float) or not 0 <= max_gib <= math.inf:
-        raise ValueError(f"The memory for merging weight gradients must be a number of GiB from 0 up, not {max_gib!r}.")
+    check_budget("max_gib", max_gib)
     if active is not None:
         raise RuntimeError("merge_weight_gradients cannot be nested.")
     merger = active = Merger(max_gib * 2**30)
@@ -98,8 +101,8 @@ def merge_weight_gradients(max_gib: float) -> Iterator[Merger]:
         merger.flush()
 
 
-def write_or_hold(gemm: ModuleType, factors: Factors, sink: PerExpert, add: bool) -> None:
+def write_or_hold(linear: Linear, factors: Factors, sink: PerExpert, add: bool) -> None:
     if active is None or capturing(factors.x.codes):
-        gemm.weight_gradient([factors], sink, add)
+        linear.backend.gemm.weight_gradient([factors], sink, add)
     else:
-        active.take(gemm, factors, sink, add)
+        active.take(linear, factors, sink, add)

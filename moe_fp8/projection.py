@@ -42,7 +42,7 @@ class Projection:
             if self.weight.sink is None:
                 write = functools.partial(backend.gemm.weight_gradient, [operands.factors])
             else:
-                write = functools.partial(write_or_hold, backend.gemm, operands.factors)
+                write = functools.partial(write_or_hold, self.linear, operands.factors)
             gradients += self.weight.deliver(write)
         if self.bias is not None and operands.column_sums is not None:
             gradients += self.bias.deliver(functools.partial(backend.passes.sum_tiles, operands.column_sums, schedule))

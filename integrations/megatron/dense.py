@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import TransformerConfig, transformer_layer
+from megatron.core.transformer import transformer_layer
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -52,23 +52,14 @@ class DenseProduct(WeightCachingModule):
         return f"recipe={self.recipe.name!r}"
 
 
-def install(default: bool = False) -> None:
-    """Patch Megatron, once. With `default`, the switch is on in every config that does not set it itself."""
-    if not hasattr(TransformerConfig, "moe_fp8_dense"):
-        TransformerConfig.moe_fp8_dense = False
-        # In 0.21 the public class is one of several that derive from this one.
-        wrap(
-            getattr(transformer_layer, "_TransformerLayer", transformer_layer.TransformerLayer),
-            "__init__",
-            _build_layer,
-        )
-        wrap(GPTModel, "__init__", _build_model)
-        for block in (Attention, MLP):
-            wrap(block, "__init__", _build_block)
-        for linear in _LINEARS:
-            wrap(linear, "_forward_impl", _multiply)
-    if default:
-        TransformerConfig.moe_fp8_dense = True
+def install() -> None:
+    # In 0.21 the public class is one of several that derive from this one.
+    wrap(getattr(transformer_layer, "_TransformerLayer", transformer_layer.TransformerLayer), "__init__", _build_layer)
+    wrap(GPTModel, "__init__", _build_model)
+    for block in (Attention, MLP):
+        wrap(block, "__init__", _build_block)
+    for linear in _LINEARS:
+        wrap(linear, "_forward_impl", _multiply)
 
 
 def _build_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:

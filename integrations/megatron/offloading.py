@@ -26,9 +26,13 @@ class _NoContext(contextlib.nullcontext[None]):
     inside_context = False  # If it were set, Megatron's linear layers would insist on Transformer Engine.
 
 
+def _no_context(*settings: Any) -> tuple[_NoContext, None]:
+    return _NoContext(), None
+
+
 def install_offloading() -> None:
     if transformer_block.get_cpu_offload_context is None:
-        transformer_block.get_cpu_offload_context = lambda *settings: (_NoContext(), None)
+        transformer_block.get_cpu_offload_context = _no_context
     wrap(transformer_block.TransformerBlock, "__init__", _build_block)
     if transformer_engine.cpu_offload is None:  # Fine-grained offloading only sets a flag on it.
         transformer_engine.cpu_offload = types.SimpleNamespace()
@@ -65,14 +69,18 @@ class _LayerOffloader(Offloader):
 
 
 def _build_block(original: Callable[..., None], block: Any, *args: Any, **kwargs: Any) -> None:
-    original(block, *args, **kwargs)
-    config = block.config
-    if not config.cpu_offloading:
-        return
-    if chosen_recipe(config) is not None or not _uses_te_layers(config):
+    config = kwargs.get("config") or args[0]
+    ours = config.cpu_offloading and not _uses_te_layers(config)
+    if ours or (config.cpu_offloading and chosen_recipe(config) is not None):
         check_layer_offloading(config)
-    if not _uses_te_layers(config):
-        block.offload_context, block.group_prefetch_offload_commit_async = _NoContext(), None
+    # Transformer Engine's context would end up in the config, which local layers copy.
+    stock = transformer_block.get_cpu_offload_context
+    transformer_block.get_cpu_offload_context = _no_context if ours else stock
+    try:
+        original(block, *args, **kwargs)
+    finally:
+        transformer_block.get_cpu_offload_context = stock
+    if ours:
         block.forward = functools.partial(_forward_block, block)
 
 

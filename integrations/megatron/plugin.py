@@ -1,6 +1,7 @@
 """Hook into megatron-core, which has no entry point for plugins."""
 
 import collections
+import contextlib
 import copy
 import functools
 import inspect
@@ -18,8 +19,10 @@ from megatron.core.utils import unwrap_model
 from torch import nn
 
 from ...backends import select_backend
+from ...merging import merge_weight_gradients
 from ...weight_cache import reuse_weights
 from .data_parallel import follow_ddp
+from .dense import install as install_dense
 from .dispatchers import replace_dispatcher
 from .experts import MegatronExperts, SequentiallyInitializedExperts
 from .fallbacks import mend_fallbacks
@@ -29,7 +32,7 @@ from .offloading import attach_offloading, install_offloading
 from .optimizer import mend_optimizer
 from .patching import announce, wrap
 from .quantized_shards import accept_quantized_shards
-from .settings import caches_weights, check_fp8_dispatch, chosen_recipe, recipe_of_layer
+from .settings import SWITCHES, caches_weights, check_fp8_dispatch, check_merging, chosen_recipe, recipe_of_layer
 
 _STOCK_EXPERTS = ("SequentialMLP", "GroupedMLP", "TEGroupedMLP")
 _SCHEDULES = ("no_pipelining", "pipelining_with_interleaving", "pipelining_without_interleaving")
@@ -38,10 +41,10 @@ _checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 took_effect = False  # Whether any layer was converted, or any model is a pipeline stage with none to convert.
 
 
-def install(recipe: str | None = None, fp8_dispatch: bool = False) -> None:
-    """Patch Megatron, once. With a `recipe`, the arguments apply to every config that sets none itself."""
+def install(**defaults: Any) -> None:
+    """Patch Megatron, once. `defaults` are values for `SWITCHES`, in every config that sets none itself."""
     if not hasattr(TransformerConfig, "moe_fp8"):
-        TransformerConfig.moe_fp8, TransformerConfig.moe_fp8_dispatch = None, False
+        defaults = SWITCHES | defaults
         wrap(MoELayer, "__init__", _build_layer)
         wrap(MoELayer, "set_layer_number", _set_layer_number)
         wrap(GPTModel, "__init__", _build_model)
@@ -57,8 +60,9 @@ def install(recipe: str | None = None, fp8_dispatch: bool = False) -> None:
         mend_fallbacks()
         separate_nodes()
         install_offloading()
-    if recipe is not None:
-        TransformerConfig.moe_fp8, TransformerConfig.moe_fp8_dispatch = recipe, fp8_dispatch
+        install_dense()
+    for name, value in defaults.items():
+        setattr(TransformerConfig, name, value)
 
 
 def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **kwargs: Any) -> None:
@@ -66,6 +70,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     global took_effect
     call = inspect.signature(original).bind(layer, *args, **kwargs)
     check_fp8_dispatch(call.arguments["config"])
+    check_merging(call.arguments["config"])
     if chosen_recipe(call.arguments["config"]) is None:
         original(*call.args, **call.kwargs)
         layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
@@ -163,5 +168,7 @@ def _run_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     models = unwrap_model(chunks)
     for model in models:
         _check_model(model)
-    with reuse_weights(*(model for model in models if caches_weights(getattr(model, "config", None)))):
+    cached = [model for model in models if caches_weights(getattr(model, "config", None))]
+    merge_gib = getattr(getattr(models[0], "config", None), "moe_fp8_merge_gib", 0)
+    with reuse_weights(*cached), merge_weight_gradients(merge_gib) if merge_gib else contextlib.nullcontext():
         return original(*args, **kwargs)

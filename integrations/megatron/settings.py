@@ -1,5 +1,6 @@
 """Read what a `TransformerConfig` says about the experts. What cannot be honoured is refused by name."""
 
+import dataclasses
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,8 +10,12 @@ from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer import TransformerConfig
 
 from ...activations import Activation
+from ...merging import check_budget
 from ...recipes import RECIPES, Recipe, get_recipe
 from ...saved import Kind
+
+# The attributes that the plugin adds to a config, and their defaults.
+SWITCHES: dict[str, Any] = {"moe_fp8": None, "moe_fp8_dense": False, "moe_fp8_dispatch": False, "moe_fp8_merge_gib": 0}
 
 _FUNCTIONS = {
     F.silu: "silu",
@@ -24,7 +29,6 @@ _FUNCTIONS = {
 
 # Field: the one value that is supported, and why. Some fields exist in later versions of Megatron only.
 _FIXED: dict[str, tuple[object, str]] = {
-    "activation_func_fp8_input_store": (False, "the pre-activation is saved unquantized"),
     "batch_invariant_mode": (False, "it needs Megatron's own GEMMs"),
     "cpu_offloading_weights": (False, "expert weights stay on the GPU"),
     "expert_gtp_weight_remat_size": (1, "the kernels read whole local weights"),
@@ -76,7 +80,10 @@ def recipe_of_layer(layer: Any) -> Recipe:
         in_bf16 = getattr(config, "keep_mtp_in_bf16", False)
     else:
         in_bf16 = layer.layer_number is not None and is_first_last_bf16_layer(config, layer.layer_number - 1)
-    return RECIPES["bf16"] if in_bf16 else get_recipe(config.moe_fp8)
+    recipe = get_recipe(config.moe_fp8)
+    if config.activation_func_fp8_input_store and recipe.preactivation == "bf16":
+        recipe = dataclasses.replace(recipe, preactivation="fp8")
+    return RECIPES["bf16"] if in_bf16 else recipe
 
 
 def caches_weights(config: TransformerConfig | None) -> bool:
@@ -135,6 +142,13 @@ def check_fp8_dispatch(config: TransformerConfig) -> None:
             f"moe_fp8_dispatch needs a moe_fp8 with scales for each token ({names}), not {config.moe_fp8!r}."
         )
     _refuse("moe_fp8_dispatch", _conflicts(config, _FIXED_FOR_DISPATCH))
+
+
+def check_merging(config: TransformerConfig) -> None:
+    check_budget("moe_fp8_merge_gib", config.moe_fp8_merge_gib)
+    if config.moe_fp8_merge_gib and ((recipe := chosen_recipe(config)) is None or not recipe.merges):
+        names = ", ".join(name for name, recipe in RECIPES.items() if recipe.merges)
+        raise ValueError(f"moe_fp8_merge_gib needs one of these as moe_fp8: {names}. It is {config.moe_fp8!r}.")
 
 
 def activation_of(config: TransformerConfig) -> Activation:

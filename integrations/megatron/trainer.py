@@ -28,6 +28,7 @@ from ...training.report import Step
 from . import enable
 from .attention import CausalAttention
 from .health import health_of_all_ranks, measure_layers
+from .settings import SWITCHES
 from .state import load_state, save_state
 
 ACTIVATION_FIELDS: dict[str, dict[str, Any]] = {
@@ -98,7 +99,8 @@ def make_config(job: Job) -> TransformerConfig:
         **ACTIVATION_FIELDS[job.activation],
     )
     config.moe_fp8 = None if job.moe_fp8 == "off" else job.moe_fp8
-    config.moe_fp8_dispatch = job.moe_fp8_dispatch
+    for switch in SWITCHES.keys() - {"moe_fp8"}:
+        setattr(config, switch, getattr(job, switch))
     return config
 
 

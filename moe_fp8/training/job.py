@@ -44,7 +44,9 @@ class Job(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     moe_fp8: str = "blockwise"
+    moe_fp8_dense: bool = False
     moe_fp8_dispatch: bool = False
+    moe_fp8_merge_gib: NonNegative = 0
     emulate_fp8: bool = False
 
     num_layers: Count = 2
@@ -183,6 +185,11 @@ class Job(BaseModel):
             self._require_divisor(chunks[:1], "an interleaved pipeline's micro_batches", self.micro_batches)
         if self.bias and self.expert_tensor_parallel_size > 1:
             raise ValueError("Megatron cannot combine bias with an expert_tensor_parallel_size above 1")
+        if self.moe_fp8_dense:
+            if self.moe_fp8 == "off" or self.transformer_impl != "local":
+                raise ValueError("moe_fp8_dense needs a moe_fp8 other than off, and transformer_impl local")
+            name = f"hidden_size / {WIDTH_MULTIPLE} for moe_fp8_dense"
+            self._require_divisor(["tensor_model_parallel_size"], name, self.hidden_size // WIDTH_MULTIPLE)
         if self.moe_fp8_dispatch:
             names = [name for name, recipe in RECIPES.items() if recipe.per_token]
             if not self.uses_fp8 or not get_recipe(self.moe_fp8).per_token:

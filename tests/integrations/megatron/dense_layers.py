@@ -13,8 +13,6 @@ from ...reference import TOLERANCE, assert_close
 from .flags import MLA, flagged, steps
 from .models import gradients
 
-dense.install()
-
 # The tolerances are for one MLP. A gradient here passes four blocks, whose errors add in quadrature.
 DEPTH = 2
 BIASED = {"moe_layer_freq": [0, 1], "ffn_hidden_size": 96}
@@ -30,7 +28,7 @@ MODELS = {
 def gpt(switch, recipe="blockwise", late=None, **fields):
     """Every token goes to every expert, so that rounding cannot change the routing."""
     fields = {"moe_router_topk": 4, "micro_batches": 2, "seq_length": 16} | fields
-    return flagged(recipe, late={"moe_fp8_dense": switch} | (late or {}), **fields)
+    return flagged(recipe, late=late, moe_fp8_dense=switch, **fields)
 
 
 def converted(run):

@@ -31,7 +31,10 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(
     ("flag", "package", "line"),
-    [(["--moe-fp8", "Blockwise"], "moe_fp8.", "1 MoE layer uses blockwise"), ([], "megatron.", "is not given")],
+    [
+        (["--moe-fp8", "Blockwise", "--moe-fp8-dense"], "moe_fp8.", "1 MoE layer uses blockwise"),
+        ([], "megatron.", "is not given"),
+    ],
 )
 def test_the_flag_switches_the_experts_and_the_script_keeps_its_arguments(tmp_path, flag, package, line):
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -39,6 +42,7 @@ def test_the_flag_switches_the_experts_and_the_script_keeps_its_arguments(tmp_pa
     done = succeeds(*LAUNCHER, tmp_path / "train.py", "--moe", "1", *flag, "--help", ranks=1)
     assert f"['--moe', '1', '--help'] {package}" in done.stdout
     assert line in done.stderr
+    assert ("2 dense projections use blockwise" in done.stderr) == bool(flag)
 
 
 def test_emulation_can_be_asked_for(tmp_path):
@@ -51,6 +55,7 @@ def test_emulation_can_be_asked_for(tmp_path):
     [
         ("train.py", "--moe-fp8=blockwise", "built no MoE layer"),
         ("train.py", "--moe-fp8=e4m3", "invalid choice: 'e4m3'"),
+        ("train.py", "--moe-fp8-dense", "--moe-fp8-dense needs --moe-fp8"),
         ("trian.py", "--moe-fp8=blockwise", "must be a training script, not trian.py"),
     ],
 )

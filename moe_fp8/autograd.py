@@ -16,6 +16,7 @@ from .batch import Batch, Scaling, Sorted
 from .history import ACTIVATION, INPUT, OUTPUT_GRADIENT, PREACTIVATION_GRADIENT, AmaxHistory
 from .kernels.layout import Operand
 from .kernels.tape import replay
+from .linear import Linear
 from .projection import Projection
 from .routed_batch import Routing
 from .saved import label
@@ -25,12 +26,16 @@ def _call(step: Callable[..., Any], *arguments: Any) -> Any:
     return step(*arguments)
 
 
+def runner(first: Linear, communicates: bool = False) -> Callable[..., Any]:
+    return replay if first.backend.replayable and not communicates else _call
+
+
 def _begin(
     ctx: Any, first: Projection, plan: Sorted | Routing, history: AmaxHistory | None, *roles: int
 ) -> tuple[Tensor | None, Scaling]:
     """Returns room for this call's amaxes, and where its quantizing passes find them."""
     communicates = isinstance(plan, Routing) and plan.exchange is not None
-    ctx.run, ctx.history = replay if first.linear.backend.replayable and not communicates else _call, history
+    ctx.run, ctx.history = runner(first.linear, communicates), history
     if history is None:
         return None, None
     observed = history.begin(first.linear.shape[0], first.weight.tensors[0].device)
@@ -58,9 +63,10 @@ def _restore(ctx: Any, *roles: int | None) -> tuple[Batch, Tensor | None, Tensor
 class GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, projection: Projection, history: AmaxHistory | None, plan: Sorted, x: Tensor, *parameters: Tensor
+        ctx: Any, layer: tuple[Projection, AmaxHistory | None], plan: Sorted, x: Tensor, _: None, *parameters: Tensor
     ) -> Tensor:
-        ctx.projection, linear = projection, projection.linear
+        projection, history = ctx.layer = layer
+        linear = projection.linear
         observed, scaling = _begin(ctx, projection, plan, history, INPUT)
         batch, saved, y = ctx.run(steps.linear_forward, linear, plan, scaling, x, *projection.forward_operands())
         _save(ctx, batch, observed, None, saved if linear.needs_weight_gradient else None)
@@ -69,14 +75,14 @@ class GroupedLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        projection, linear = ctx.projection, ctx.projection.linear
+        projection, linear = ctx.layer[0], ctx.layer[0].linear
         batch, observed, _, (saved,) = _restore(ctx, OUTPUT_GRADIENT if linear.multiplies_gradient else None)
         grad_x, operands = ctx.run(
             steps.linear_backward, linear, batch, grad_y.contiguous(), saved, projection.transposed()
         )
         if observed is not None:
             ctx.history.record(observed)
-        return None, None, None, grad_x, *projection.parameter_gradients(operands, batch.schedule)
+        return None, None, grad_x, None, *projection.parameter_gradients(operands, batch.schedule)
 
 
 class ExpertMLP(torch.autograd.Function):
@@ -89,7 +95,7 @@ class ExpertMLP(torch.autograd.Function):
         probs: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
-        layers, fc1, fc2, history = ctx.mlp = mlp
+        layers, fc1, fc2, history = ctx.layer = mlp
         observed, scaling = _begin(ctx, fc1, plan, history, INPUT, ACTIVATION)
         for_backward = layers.fc2.needs_output_gradient
         batch, saved, h, a8, probs = ctx.run(
@@ -103,7 +109,7 @@ class ExpertMLP(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        layers, fc1, fc2, history = ctx.mlp
+        layers, fc1, fc2, history = ctx.layer
         batch, observed, probs, (saved, h) = _restore(
             ctx,
             ACTIVATION,

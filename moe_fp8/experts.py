@@ -9,16 +9,17 @@ from .activations import Activation, get_activation
 from .backends import select_backend
 from .checks import Counts, check_width
 from .frozen import check_recipe, freeze
+from .handles import Addressable
 from .history import AmaxHistory, HistoryKeepingModule
 from .kernels.members import PerExpert
 from .ops import expert_mlp
 from .recipes import Recipe, get_recipe
 from .routed_batch import Routing
-from .sinks import GradientSink
+from .sinks import GradientSink, HeldSinks
 from .weight_cache import WeightCachingModule
 
 
-class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
+class GroupedExperts(Addressable, WeightCachingModule, HistoryKeepingModule):
     """Expert MLPs with stacked parameters. With a gated activation, `fc1_weight` holds gate rows, then up rows.
 
     `sinks` maps a parameter's name to a buffer that its gradient is added into, in place of `.grad`.
@@ -77,6 +78,10 @@ class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
 
     def forward(self, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None = None) -> Tensor:
         """`x` is [rows, hidden_size], sorted by expert. `probs` is [rows], and scales each output row."""
+        sinks = self.sinks
+        if torch.compiler.is_dynamo_compiling() and sinks:
+            sinks = HeldSinks(sinks)
+            sinks.holder = self
         return expert_mlp(
             x,
             self.fc1_weight,
@@ -87,7 +92,7 @@ class GroupedExperts(WeightCachingModule, HistoryKeepingModule):
             fc2_bias=self.fc2_bias,
             activation=self.activation,
             recipe=self.recipe,
-            sinks=self.sinks,
+            sinks=sinks,
             cache=self.weight_cache,
             history=self.history,
         )

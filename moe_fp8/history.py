@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .eager import capturing, eager
+from .handles import Addressable
 from .kernels.layout import Delayed
 
 LENGTH = 1024
@@ -21,7 +22,7 @@ STATE_KEY = "amax_history_v1"
 _awaiting_update: weakref.WeakKeyDictionary["AmaxHistory", bool] = weakref.WeakKeyDictionary()
 
 
-class AmaxHistory:
+class AmaxHistory(Addressable):
     """One layer's amaxes. `window` is FP32 [experts, 4, 1024], newest first, and zero where nothing is known yet.
 
     Only backward records amaxes, and they change the scales at `update`, which follows every step of a `torch.optim`
@@ -32,6 +33,7 @@ class AmaxHistory:
     _overwritten = False
 
     def __init__(self, num_experts: int, group: ProcessGroup | tuple[ProcessGroup, ...] | None = None) -> None:
+        super().__init__()
         self.group = group
         self.window = torch.zeros(num_experts, len(ROLES), LENGTH, dtype=torch.float32, device="cpu")
         self._known, self._recorded = (self.window.new_zeros(len(ROLES), num_experts) for _ in range(2))
@@ -79,6 +81,7 @@ class AmaxHistory:
         self._recorded.zero_()
         self._complete, self._overwritten = {}, True
 
+    @eager  # In a graph, it would take effect only after the experts' calls.
     def load(self, window: Tensor, complete: dict[int, bool] | None = None) -> None:
         """Take on another history's `window`."""
         if window.shape != self.window.shape:

@@ -1,7 +1,8 @@
 """The functions that modules and adapters call."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,9 +27,23 @@ from .tensor.classes import Wrapper
 from .weight_cache import WeightCache
 
 Sinks = Mapping[str, GradientSink | PerExpert]
+Select = Callable[[Recipe, torch.device], Backend]
+Bound = tuple[Any, tuple[Any, ...], tuple[Tensor, ...], Linear]
+"""The autograd function, its first argument, its last ones, and the linear map that reads the input."""
 
 
-def _prepare_input(x: Tensor) -> Tensor:
+class Call(NamedTuple):
+    """All that the caller gives but the rows. Without an activation, it is a call of `grouped_linear`."""
+
+    parameters: Mapping[str, PerExpert | None]  # In the order of their gradients.
+    activation: Activation | None
+    recipe: str | Recipe
+    sinks: Sinks | None
+    cache: WeightCache | None
+    history: AmaxHistory | None
+
+
+def prepare_input(x: Tensor) -> Tensor:
     if isinstance(x, Wrapper):
         x = x.dequantize()
     check_matrix("x", x)
@@ -104,7 +119,52 @@ def _projection(
     return Projection(_linear(recipe, backend, dtype, weight.shape, parts, *gradients), weight, bias, cache)
 
 
+def bind(call: Call, x: Tensor, needs_probs_gradient: bool, select: Select | None = None) -> Bound:
+    """Check the parameters, and join them to their back end. The rows of `x` play no part."""
+    values, activation, recipe, sinks, cache, history = call
+    recipe, given = get_recipe(recipe), _parameters(x, sinks, **values)
+    build = functools.partial(_projection, recipe, (select or select_backend)(recipe, x.device), x.dtype, cache)
+    if activation is None:
+        experts = given["weight"].shape[0]
+        _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
+        linear = build(given["weight"], given.get("bias"), 1, _needs_gradient(x))
+        return GroupedLinear, (linear, _history(recipe, history)), linear.inputs, linear.linear
+    first, second = (given["fc1_weight"], given.get("fc1_bias")), (given["fc2_weight"], given.get("fc2_bias"))
+    experts, fc1_width, _ = first[0].shape
+    _check_projection(*first, experts, x.shape[1], activation.parts)
+    _check_projection(*second, experts, fc1_width // activation.parts, 1)
+    fc1 = build(*first, activation.parts, _needs_gradient(x))
+    fc2 = build(*second, 1, fc1.linear.needs_output_gradient or needs_probs_gradient)
+    mlp = Layers(fc1.linear, activation, fc2.linear), fc1, fc2, _history(recipe, history)
+    return ExpertMLP, mlp, fc1.inputs + fc2.inputs, fc1.linear
+
+
+def plan_rows(
+    x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None, experts: int
+) -> tuple[Sorted | Routing, Tensor | None]:
+    if isinstance(tokens_per_expert, Routing):
+        routing = tokens_per_expert.checked(x)
+        return routing, check_factors("weights", probs, routing.expert_ids.shape, x.device)
+    return _sorted(tokens_per_expert, x, experts), check_factors("probs", probs, x.shape[:1], x.device)
+
+
 @eager
+def run_eagerly(call: Call, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None) -> Tensor:
+    x = prepare_input(x)
+    function, layer, inputs, first = bind(call, x, _needs_gradient(probs))
+    plan, probs = plan_rows(x, tokens_per_expert, probs, first.shape[0])
+    with torch.cuda.device_of(x):
+        return function.apply(layer, plan, x, probs, *inputs)
+
+
+def _enter(call: Call, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        from .compiled import trace  # It imports the compiler.
+
+        return trace(call, x, tokens_per_expert, probs)
+    return run_eagerly(call, x, tokens_per_expert, probs)
+
+
 def grouped_linear(
     x: Tensor,
     weight: PerExpert,
@@ -121,18 +181,10 @@ def grouped_linear(
     `sinks` maps "weight" or "bias" to a buffer that its gradient is added into.
     `cache`, and the `history` that only the `delayed` recipe reads, belong to this weight alone.
     """
-    x, recipe = _prepare_input(x), get_recipe(recipe)
-    given = _parameters(x, sinks, weight=weight, bias=bias)
-    experts = given["weight"].shape[0]
-    _check_projection(given["weight"], given.get("bias"), experts, x.shape[1], 1)
-    plan = _sorted(tokens_per_expert, x, experts)
-    build = functools.partial(_projection, recipe, select_backend(recipe, x.device), x.dtype, cache)
-    linear = build(given["weight"], given.get("bias"), 1, _needs_gradient(x))
-    with torch.cuda.device_of(x):
-        return GroupedLinear.apply(linear, _history(recipe, history), plan, x, *linear.inputs)
+    call = Call({"weight": weight, "bias": bias}, None, recipe, sinks, cache, history)
+    return _enter(call, x, tokens_per_expert, None)
 
 
-@eager
 def expert_mlp(
     x: Tensor,
     fc1_weight: PerExpert,
@@ -155,23 +207,6 @@ def expert_mlp(
     `sinks` maps a parameter's name to a buffer that its gradient is added into.
     `cache`, and the `history` that only the `delayed` recipe reads, belong to this layer alone.
     """
-    x, recipe, activation = _prepare_input(x), get_recipe(recipe), get_activation(activation)
-    given = _parameters(x, sinks, fc1_weight=fc1_weight, fc2_weight=fc2_weight, fc1_bias=fc1_bias, fc2_bias=fc2_bias)
-    first, second = (given["fc1_weight"], given.get("fc1_bias")), (given["fc2_weight"], given.get("fc2_bias"))
-    experts, fc1_width, _ = first[0].shape
-    _check_projection(*first, experts, x.shape[1], activation.parts)
-    _check_projection(*second, experts, fc1_width // activation.parts, 1)
-    plan: Sorted | Routing
-    if isinstance(tokens_per_expert, Routing):
-        plan = tokens_per_expert.checked(x)
-        probs = check_factors("weights", probs, plan.expert_ids.shape, x.device)
-    else:
-        plan = _sorted(tokens_per_expert, x, experts)
-        probs = check_factors("probs", probs, x.shape[:1], x.device)
-
-    build = functools.partial(_projection, recipe, select_backend(recipe, x.device), x.dtype, cache)
-    fc1 = build(*first, activation.parts, _needs_gradient(x))
-    fc2 = build(*second, 1, fc1.linear.needs_output_gradient or _needs_gradient(probs))
-    mlp = Layers(fc1.linear, activation, fc2.linear), fc1, fc2, _history(recipe, history)
-    with torch.cuda.device_of(x):
-        return ExpertMLP.apply(mlp, plan, x, probs, *fc1.inputs, *fc2.inputs)
+    parameters = {"fc1_weight": fc1_weight, "fc1_bias": fc1_bias, "fc2_weight": fc2_weight, "fc2_bias": fc2_bias}
+    call = Call(parameters, get_activation(activation), recipe, sinks, cache, history)
+    return _enter(call, x, tokens_per_expert, probs)

@@ -10,7 +10,7 @@ from .checks import check_per_expert
 from .eager import capturing
 from .frozen import frozen_buffers
 from .kernels.members import PerExpert
-from .sinks import GradientSink, Write
+from .sinks import BareSink, GradientSink, Write
 from .tensor import QuantizedTensor
 
 Gradients = Sequence[Tensor | None]
@@ -29,7 +29,7 @@ class ExpertParameter:
         if ndim == 3 and self.tensors and type(self.tensors[0]) is QuantizedTensor:
             self.values, self.scales, self.parts = frozen_buffers(name, self.values)
         self.shape, self._contiguous = check_per_expert(name, self.values, ndim, device, self.scales is None)
-        self.sink = sink if sink is None or isinstance(sink, GradientSink) else GradientSink(sink)
+        self.sink = sink if sink is None or isinstance(sink, GradientSink) else BareSink(sink)
         self.inputs: Sequence[Tensor] = ()  # What autograd is shown.
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, self.tensors)):
             self.inputs = self.tensors if self.sink is None else self.sink.inputs(self.tensors)

@@ -6,16 +6,18 @@ from typing import Any
 
 from torch import nn
 
+from .handles import Addressable
 from .kernels.layout import Weights
 
 
-class WeightCache:
+class WeightCache(Addressable):
     """One module's quantized weights. It holds them only inside a `with` block.
 
     Freshness is never inferred: an optimizer that updates a flat buffer changes neither `_version` nor `data_ptr`.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self.entries: dict[Hashable, Weights] = {}
         self._depth = 0
 

@@ -30,7 +30,7 @@ class Addressable:
             self._handle = torch.from_numpy(np.array([number], dtype=np.int64))
 
     def __getstate__(self) -> dict[str, Any]:
-        state: Any = super().__getstate__()
+        state: Any = super().__getstate__() or {}
         return {name: value for name, value in state.items() if name != "_handle"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ from .tensor import QuantizedTensor
 from .tensor.layout import Layout
 
 Handles = list[Tensor | None]  # Of the cache, the history, and each parameter's sink or the module that holds it.
+_REPLACED = "A compiled module's sinks must not be replaced between the start of its graph and its backward."
 
 
 class Parameter(NamedTuple):
@@ -82,6 +83,8 @@ def _bind(
         values[parameter.name] = own[0] if parameter.stacked else own
         if holder is not None:
             sinks[parameter.name] = holder if isinstance(holder, GradientSink) else holder.sinks.get(parameter.name)
+            if sinks[parameter.name] is None:
+                raise RuntimeError(_REPLACED)
     call = Call(values, parsed.activation, parsed.recipe, sinks, cache, history)
     with torch.enable_grad():
         bound = bind(call, x.detach().requires_grad_(parsed.wanted[0]), parsed.wanted[1], select)
@@ -141,16 +144,22 @@ def _(spec: str, handles: Handles, x: Tensor, probs: Any, tensors: list[Tensor],
 
 @torch.library.custom_op("moe_fp8::experts_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def backward(
-    spec: str, handles: Handles, grad_y: Tensor, saved: list[Tensor], tensors: list[Tensor], probs_shape: list[int], probs_dtype: torch.dtype | None
+    spec: str,
+    handles: Handles,
+    grad_y: Tensor,
+    saved: list[Tensor],
+    tensors: list[Tensor],
+    probs_shape: list[int],
+    probs_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """Returns the gradients that are needed and have no sink, each parameter's as one tensor."""
     x, parsed = grad_y.new_empty((0, tensors[0].shape[-1])), _parse(spec)
     (function, layer, _, first), sinks = _bind(spec, [*map(resolve, handles)], x, tensors)
     if sinks != saved[-1].tolist()[1:]:
-        raise RuntimeError("A compiled module's sinks must not be replaced between its forward and its backward.")
+        raise RuntimeError(_REPLACED)
     batch, formats, present = parsed.notes[_kind(x, tensors)]
-    # Merged weight gradients hold on to the schedule, whose memory the graph may reuse.
-    rest = (one.clone() if merging.active and one.dtype == torch.int32 else one for one in saved)
+    # Merged weight gradients hold on to the schedule and to per-tensor scales, whose memory the graph may reuse.
+    rest = (one.clone() if merging.active and (one.dtype == torch.int32 or one.ndim == 1) else one for one in saved)
     ctx = SimpleNamespace(layer=layer, history=layer[-1], run=runner(first), formats=formats)
     ctx.batch, ctx.needs_input_grad = _swap(batch, first.backend), (False, False, *parsed.wanted)
     ctx.saved_tensors = [next(rest) if there else None for there in present]
@@ -189,13 +198,15 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.spec, ctx.handles, _, probs, tensors, _ = inputs
     ctx.probs, ctx.kept = ([], None) if probs is None else (probs.shape, probs.dtype), len(output) - 1
     ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+    ctx.set_materialize_grads(False)  # Or autograd would make zeros for all that is saved.
+    ctx.result = {"size": output[0].shape, "dtype": output[0].dtype, "device": output[0].device}
     ctx.save_for_backward(*output[1:], *tensors)
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     parsed, saved = _parse(ctx.spec), list(ctx.saved_tensors)
-    found = iter(backward(ctx.spec, ctx.handles, grads[0], saved[: ctx.kept], saved[ctx.kept :], *ctx.probs))
+    grad_y = torch.zeros(**ctx.result) if grads[0] is None else grads[0]
+    found = iter(backward(ctx.spec, ctx.handles, grad_y, saved[: ctx.kept], saved[ctx.kept :], *ctx.probs))
     grad_x, grad_probs = (next(found) if wanted else None for wanted in parsed.wanted)
     gradients: list[Tensor | None] = []
     for parameter in parsed.parameters:

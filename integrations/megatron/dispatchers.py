@@ -11,6 +11,7 @@ from torch import Tensor
 from ...exchange import Exchange
 from ...kernels.members import upload
 from ...routed_batch import Routing
+from .settings import graphed_parts
 
 
 class _AroundExperts:
@@ -90,8 +91,8 @@ class Fp8Dispatcher(_AroundExperts, MoEAlltoAllTokenDispatcher):
 def replace_dispatcher(layer: MoELayer) -> None:
     """Where Megatron's is left in place, the experts get sorted rows."""
     config, stock, groups = layer.config, layer.token_dispatcher, layer.experts.linear_fc1.groups
-    # Padding to capacity gives a token more than k experts, and graphs are captured around Megatron's attributes.
-    plain = not config.moe_pad_expert_input_to_capacity and config.cuda_graph_impl == "none"
+    # Padding to capacity gives a token more than k experts, and a router's graph returns Megatron's attributes.
+    plain = not config.moe_pad_expert_input_to_capacity and "moe_router" not in graphed_parts(config)
     if config.moe_token_dispatcher_type != "flex" and stock.ep_size == stock.tp_size == 1 and plain:
         layer.token_dispatcher = LocalDispatcher(config, groups)
     elif config.moe_fp8_dispatch and stock.ep_size > 1:

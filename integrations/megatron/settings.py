@@ -104,14 +104,43 @@ def _refuse(switch: str, conflicts: list[str]) -> None:
         raise ValueError(f"{switch} cannot be combined with {'; '.join(conflicts)}.")
 
 
+def _graph_field(config: TransformerConfig) -> str:
+    return "cuda_graph_modules" if hasattr(config, "cuda_graph_modules") else "cuda_graph_scope"
+
+
+def graphed_parts(config: TransformerConfig) -> list[str]:
+    """The parts of a layer that are named for Megatron's CUDA graphs."""
+    parts = getattr(config, _graph_field(config)) if config.cuda_graph_impl != "none" else None
+    return [getattr(part, "name", part) for part in parts or ()]
+
+
+def _graph_conflicts(config: TransformerConfig) -> list[str]:
+    """The experts must stay outside Megatron's graphs, whose replays would skip what the host does for them."""
+    impl, parts = config.cuda_graph_impl, graphed_parts(config)
+    outside = {"mamba", "moe_router", "moe_preprocess"}
+    # For either of these, `local` captures the whole of a layer, unless MoE layers are layers of their own.
+    if impl == "transformer_engine" or config.is_hybrid_model:
+        outside |= {"attn", "mlp"}
+    fixed: dict[str, tuple[object, str]] = {}
+    if impl == "local" and "moe_router" in parts:
+        fixed["overlap_moe_expert_parallel_comm"] = False, "those graphs allow no hook on the experts"
+    if offloaded_kinds(config):
+        fixed["fine_grained_activation_offloading"] = False, "the experts' tensors cannot be offloaded beside graphs"
+    conflicts = _conflicts(config, fixed)
+    if impl not in ("local", "transformer_engine") or not parts or not outside.issuperset(parts):
+        advice = "Use transformer_engine with attn, mlp, moe_router or moe_preprocess"
+        conflicts.append(f"{_graph_field(config)}={parts} (it would capture the experts. {advice})")
+    if getattr(getattr(config, "inference_cuda_graph_scope", None), "name", None) == "block":
+        conflicts.append("inference_cuda_graph_scope='block' (it would capture the experts)")
+    return [f"cuda_graph_impl={impl!r} with {conflict}" for conflict in conflicts]
+
+
 def refuse_unsupported(config: TransformerConfig) -> None:
     conflicts = _conflicts(config, _FIXED)
     if config.transformer_impl == "inference_optimized":
         conflicts.append("transformer_impl='inference_optimized' (it has its own experts)")
-    # Only with these do the experts' shapes become static, and so part of Megatron's graphs.
-    for field in ("moe_pad_expert_input_to_capacity", "moe_expert_rank_capacity_factor"):
-        if config.cuda_graph_impl != "none" and getattr(config, field, None):
-            conflicts.append(f"cuda_graph_impl={config.cuda_graph_impl!r} with {field} (it would capture the experts)")
+    if config.cuda_graph_impl != "none":
+        conflicts += _graph_conflicts(config)
     if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
         conflicts.append("moe_apply_probs_on_input with moe_router_topk above 1 (Megatron defines it for 1 only)")
     _refuse("moe_fp8", conflicts)

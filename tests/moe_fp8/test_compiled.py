@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import moe_fp8
@@ -103,7 +102,6 @@ def test_inductor(native_device):
 
 @pytest.mark.parametrize("routed", [False, True])
 def test_new_counts_rows_and_layers_compile_nothing(native_device, routed):
-    counter = CompileCounterWithBackend("aot_eager")
     layers = [build(native_device, True, recipe="delayed" if routed else "blockwise") for _ in range(3)]
     layers.append(pickle.loads(pickle.dumps(layers[0])))
     for layer, counts in zip(layers, [COUNTS, [1, 1, 0], [0, 16, 0], [17, 300, 129]], strict=True):
@@ -111,14 +109,16 @@ def test_new_counts_rows_and_layers_compile_nothing(native_device, routed):
         if not routed:
             inputs = inputs[0], inputs[1].to(native_device), inputs[2]
         call = GroupedExperts.forward_tokens if routed else GroupedExperts.forward
-        assert_same_steps(layer, call, [inputs], backend=counter, dynamic=True)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if layer is layers[0] else "fail_on_recompile"):
+            assert_same_steps(layer, call, [inputs], dynamic=True)
 
 
 def test_the_dry_schedule_has_the_real_size():
     for experts, count in [(1, 0), (3, 1), (3, 136), (200, 17), (200, 5743)]:
         counts = torch.empty(experts, device="meta")
-        shapes = [[part.shape for part in plan(counts, count)] for plan in (DRY.passes.make_schedule, Schedule.allocate)]
+        shapes = [
+            [part.shape for part in plan(counts, count)] for plan in (DRY.passes.make_schedule, Schedule.allocate)
+        ]
         assert shapes[0] == shapes[1]
 
 
@@ -164,6 +164,12 @@ def test_functions_with_lists_of_parameters_under_autocast(native_device):
     theirs, inputs = copy.deepcopy(ours), rows(native_device)
     assert_equal(step(lambda *a: compiled(call)(*a, *ours), *inputs), step(lambda *a: call(*a, *theirs), *inputs))
     assert_equal(*([[one.grad for group in own[:4] for one in group], own[4].buffer] for own in (ours, theirs)))
+
+
+def test_a_quantized_input(native_device):
+    x, counts, probs = rows(native_device)
+    experts, x = build(native_device), moe_fp8.quantize(x.detach())
+    assert_equal(compiled(experts)(x, counts, probs), experts(x, counts, probs))
 
 
 def test_inference(native_device):

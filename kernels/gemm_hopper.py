@@ -41,7 +41,7 @@ class Shape:
 
     @property
     def block_scaled(self) -> bool:
-        return self.format.span is not None
+        return self.format.span is not None or self.calls > 1  # See `hopper_merge`.
 
     @property
     def weight_gradient(self) -> bool:

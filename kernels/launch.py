@@ -29,6 +29,7 @@ class Tuning(NamedTuple):
     ahead: int = 0
     registers: int | None = None
     jobs: int = 1  # Programs a tile.
+    by_width: bool = False  # Whether addresses take so many instructions that each width gets its own compile.
     measured_rows: int = 64  # The height of the measuring pass's tiles.
     row_elements: int = 32  # What a thread holds where a program takes whole rows.
 
@@ -96,7 +97,8 @@ def _launches(
         return measuring, _Launch(
             tiling(max(1, warps * per_warp // cols), cols, whole_rows=True), 1, {"num_warps": warps}
         )
-    square = tiling(TILE, TILE, 64 // tuning.warps if transposes else 1, tuning.ahead, tuning.jobs)
+    width = widest if tuning.by_width and groups == "Schedule" else None
+    square = tiling(TILE, TILE, 64 // tuning.warps if transposes else 1, tuning.ahead, tuning.jobs, width)
     return measuring, _Launch(square, tuning.jobs, {"num_warps": tuning.warps, "maxnreg": tuning.registers})
 
 

@@ -35,7 +35,7 @@ class Factors(NamedTuple):
     schedule: Schedule
 
 
-MOST_FACTORS = 4  # That one product takes, if their scales are those of blocks.
+MOST_FACTORS = 4  # That one product takes.
 
 
 def shapes(

@@ -25,6 +25,7 @@ class Tiling:
     run: int = 1  # See `tile_rows`.
     ahead: int = 0  # See `prefetch_tile`.
     jobs: int = 1  # Programs a tile.
+    width: int | None = None  # If the kernel is compiled for one.
     measuring: bool = False  # Whether this pass only finds the amaxes that the next one needs.
     whole_rows: bool = False
 
@@ -98,6 +99,8 @@ def locate(
         record = plan + tl.load(plan + index)
         index -= tl.load(record + TILES_BEFORE).to(tl.int32)
         rows, width = tl.load(record + HEIGHT), tl.load(record + WIDTH)
+    if T.width is not None:
+        width = tl.full((), T.width, tl.int32)
     width = (width // T.alignment).to(tl.int64 if T.huge else tl.int32) * T.alignment  # Tells the compiler.
     blocks = tl.cdiv(width, COLS)
     tile, block = index // blocks, index % blocks

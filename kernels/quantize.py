@@ -24,7 +24,7 @@ QUANTIZE = Tuning(warps=4, ahead=160)
 REQUANTIZE = Tuning(warps=4, ahead=300)
 DEQUANTIZE = GATHER = Tuning(warps=8)
 ACTIVATE = Tuning(warps=16, registers=64)
-ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, jobs=3, measured_rows=32, row_elements=16)
+ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, jobs=3, by_width=True, measured_rows=32, row_elements=16)
 
 
 @triton.jit

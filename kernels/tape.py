@@ -107,7 +107,7 @@ class Tape:
             result = function(*self._stand_in(arguments, "a"))
         finally:
             dispatch.recorder.reset(token)
-        body, later = [], set()
+        body, later = list[str](), set[str]()
         for step in reversed([*self.steps, f"return {self._source(result)}"]):
             last_used = set(re.findall(r"\bt\d+\b", step)) - later
             body += [f"del {', '.join(last_used)}"] * bool(body and last_used) + [step]

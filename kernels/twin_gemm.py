@@ -41,7 +41,8 @@ def product(
 
 
 def weight_gradient(factors: Sequence[Factors], out: PerExpert, add: bool) -> None:
-    grads, xs = ([_values(call[side], call.schedule, True) for call in factors] for side in (0, 1))
+    grads = [_values(call.grad, call.schedule, True) for call in factors]
+    xs = [_values(call.x, call.schedule, True) for call in factors]
     for expert, target in enumerate(out):
         left, right = (torch.cat([members[expert] for members in side]) for side in (grads, xs))
         with torch.autocast(left.device.type, enabled=False):

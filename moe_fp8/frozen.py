@@ -36,7 +36,7 @@ def frozen_buffers(name: str, weight: PerExpert) -> tuple[PerExpert, PerExpert, 
     """Return the codes as matrices, their scales, and in how many runs of rows the blocks restart."""
     members = [weight] if isinstance(weight, Tensor) else weight
     matrix_dims = 3 if isinstance(weight, Tensor) else 2
-    codes, scales = [], []
+    codes, scales = list[Tensor](), list[Tensor]()
     for member in members:
         if not isinstance(member, QuantizedTensor) or member.format != FORMAT or member.shape != members[0].shape:
             raise TypeError(f"A quantized {name} must be in blockwise_2d, with one shape for all experts.")

@@ -48,7 +48,7 @@ class Merger:
         held = self._held.setdefault(key, _Held(gemm, sink, add, kind, stream))
         held.calls.append(factors)
         self.held_bytes += _size(factors)
-        if not linear.recipe.merges or len(held.calls) == MOST_FACTORS or self.held_bytes > self.max_bytes:
+        if factors.grad.format is None or len(held.calls) == MOST_FACTORS or self.held_bytes > self.max_bytes:
             self._write(key)
 
     def flush(self, within: Tensor | None = None) -> None:

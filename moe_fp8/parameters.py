@@ -18,6 +18,7 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class ExpertParameter:
+    values: PerExpert
     scales: PerExpert | None = None  # With these, `values` are the codes of a frozen weight,
     parts = 1  # whose blocks restart in so many runs of rows.
 
@@ -25,7 +26,7 @@ class ExpertParameter:
         self, name: str, value: PerExpert, ndim: int, device: torch.device, sink: GradientSink | PerExpert | None
     ) -> None:
         self.name, self.values = name, value if isinstance(value, Tensor) else list(value)
-        self.tensors = [self.values] if isinstance(self.values, Tensor) else self.values
+        self.tensors = [self.values] if isinstance(self.values, Tensor) else list(self.values)
         if ndim == 3 and self.tensors and type(self.tensors[0]) is QuantizedTensor:
             self.values, self.scales, self.parts = frozen_buffers(name, self.values)
         self.shape, self._contiguous = check_per_expert(name, self.values, ndim, device, self.scales is None)

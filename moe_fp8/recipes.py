@@ -33,11 +33,6 @@ class Recipe:
         """Whether a token can be quantized before it is known which experts it goes to."""
         return self.rows is not None and self.rows.per_token
 
-    @property
-    def merges(self) -> bool:
-        """Whether several calls can share a weight gradient's product: a scale at its end must be the same for all."""
-        return self.gradient_columns is not None and self.gradient_columns.span is not None
-
 
 _VECTOR, _TILE, _ROW, _MX = (FORMATS[name] for name in ("blockwise", "blockwise_2d", "per_row", "mxfp8"))
 _TENSOR, _TENSOR_E5M2 = FORMATS["per_tensor"], FORMATS["per_tensor_e5m2"]

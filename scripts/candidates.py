@@ -157,7 +157,7 @@ def torch_bf16(work: Workload) -> Candidate:
 CANDIDATES: dict[str, Callable[[Workload], Candidate]] = {
     "blockwise": functools.partial(grouped_experts, recipe="blockwise"),
     "blockwise-merged": functools.partial(merging, recipe="blockwise"),
-    "rowwise-merged": functools.partial(merging, recipe="rowwise"),
+    "delayed-merged": functools.partial(merging, recipe="delayed"),
     "blockwise-fp8-h": functools.partial(grouped_experts, recipe="blockwise+fp8_preactivation"),
     "blockwise-recomputed-h": functools.partial(grouped_experts, recipe="blockwise+recomputed_preactivation"),
     "blockwise-frozen": frozen,

@@ -6,14 +6,15 @@ import sys
 from pathlib import Path
 
 from ...backends import allow_emulation
-from ...recipes import Recipe, get_recipe
+from ...recipes import get_recipe
 
 
-def _recipe(name: str) -> Recipe:
+def _recipe(name: str) -> str:
     try:
-        return get_recipe(name)
+        get_recipe(name)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+    return name.lower()
 
 
 def main() -> None:

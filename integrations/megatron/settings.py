@@ -146,9 +146,8 @@ def check_fp8_dispatch(config: TransformerConfig) -> None:
 
 def check_merging(config: TransformerConfig) -> None:
     check_budget("moe_fp8_merge_gib", config.moe_fp8_merge_gib)
-    if config.moe_fp8_merge_gib and ((recipe := chosen_recipe(config)) is None or not recipe.merges):
-        names = ", ".join(name for name, recipe in RECIPES.items() if recipe.merges)
-        raise ValueError(f"moe_fp8_merge_gib needs one of these as moe_fp8: {names}. It is {config.moe_fp8!r}.")
+    if config.moe_fp8_merge_gib and ((recipe := chosen_recipe(config)) is None or recipe.rows is None):
+        raise ValueError(f"moe_fp8_merge_gib needs an FP8 recipe as moe_fp8, not {config.moe_fp8!r}.")
 
 
 def activation_of(config: TransformerConfig) -> Activation:

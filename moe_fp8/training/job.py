@@ -190,6 +190,8 @@ class Job(BaseModel):
                 raise ValueError("moe_fp8_dense needs a moe_fp8 other than off, and transformer_impl local")
             name = f"hidden_size / {WIDTH_MULTIPLE} for moe_fp8_dense"
             self._require_divisor(["tensor_model_parallel_size"], name, self.hidden_size // WIDTH_MULTIPLE)
+        if self.moe_fp8_merge_gib and not self.uses_fp8:
+            raise ValueError("moe_fp8_merge_gib needs an FP8 recipe as moe_fp8")
         if self.moe_fp8_dispatch:
             names = [name for name, recipe in RECIPES.items() if recipe.per_token]
             if not self.uses_fp8 or not get_recipe(self.moe_fp8).per_token:

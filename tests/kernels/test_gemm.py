@@ -14,6 +14,7 @@ from .test_passes import SCALED_RECIPES, plan, wide_ranging
 # Hopper's FP8 tensor cores keep about 14 bits while they sum one block. BF16 outputs round at 2e-3.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-3, torch.bfloat16: 3e-3}
 LARGE = [2100, 0, 3000, 700, 1, 5000]  # More tiles than multiprocessors, so that programs loop.
+MERGED = "blockwise", "tensorwise", "mxfp8"
 
 
 @pytest.fixture(params=SCALED_RECIPES)
@@ -112,7 +113,7 @@ def test_sinks_of_any_alignment_and_spacing(gemm, recipe):
         assert relative_error(torch.stack(sinks), expected) < TOLERANCE[torch.float32]
 
 
-@pytest.mark.parametrize("recipe", [RECIPES["blockwise"], RECIPES["mxfp8"]], ids=["blockwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", map(RECIPES.get, MERGED), ids=MERGED)
 @pytest.mark.parametrize(
     ("splits", "m", "n"),
     [

@@ -38,7 +38,7 @@ def test_four_micro_batches_share_a_product(native_device, recipe, zeroed, monke
     with merge_weight_gradients(1) as merger:
         accumulate(experts, batches, zeroed)
     assert_close(gradients(experts), expected, 1e-6)
-    assert [len(factors) for factors, *_ in calls] == ([1] * 12 if recipe in ("tensorwise", "bf16") else [4, 4, 2, 2])
+    assert [len(factors) for factors, *_ in calls] == ([1] * 12 if recipe == "bf16" else [4, 4, 2, 2])
     assert merger.held_bytes == 0
 
 

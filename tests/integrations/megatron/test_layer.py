@@ -134,7 +134,6 @@ def test_hooks_of_the_modules_that_own_parameters_run_before_they_are_read():
     "fields",
     [
         {"fp8_wgrad": False},
-        {"activation_func_fp8_input_store": True},
         {"activation_func": torch.tanh},
         {"moe_ffn_hidden_size": 100},
         {

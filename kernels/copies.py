@@ -142,6 +142,11 @@ def write_copies(
             amax = tl.where(known > 0, known, amax)
             values = tl.fma(values, 0.0, values)  # An infinity becomes NaN, where it would saturate unseen.
 
+        slab_row, real = first_slab_row(place, part, PARTS, T), real_cols(place, T)
+        if targets.column_sums is not None:  # Any later, the compiler would spill.
+            sums = tl.sum(values if row_weights is None else values * row_weights, 0, keep_dims=True)
+            tl.store(targets.column_sums + slab_row + place.cols[None, :], sums, real[None, :])
+
         if targets.row_codes is not None:
             scales, tensor_scales = targets.row_scales, targets.row_tensor_scales
             line_amax = targets.row_amax if row_amax is None else row_amax
@@ -149,11 +154,6 @@ def write_copies(
             ROW_SPAN: tl.constexpr = 2 if targets.row_codes.dtype.element_ty == tl.uint8 else 1
             pointers, inside = row_major(targets.row_codes, place, part, ROW_SPAN, PARTS, T)
             store_rows(pointers, scaled, inside)
-
-        slab_row, real = first_slab_row(place, part, PARTS, T), real_cols(place, T)
-        if targets.column_sums is not None:
-            sums = tl.sum(values if row_weights is None else values * row_weights, 0, keep_dims=True)
-            tl.store(targets.column_sums + slab_row + place.cols[None, :], sums, real[None, :])
 
         if targets.column_codes is not None:
             scales, tensor_scales = targets.column_scales, targets.column_tensor_scales

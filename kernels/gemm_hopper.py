@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from .direct import Address
 from .dispatch import run
 from .format import TILE, Format
 from .gemm_hopper_kernel import gemm
@@ -94,17 +95,6 @@ class _Descriptor(TensorDescriptor):
         """Triton's checks take longer than the launch, and the driver makes them again."""
 
 
-@dataclass
-class _Address:
-    """All that a descriptor needs of a tensor."""
-
-    pointer: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.pointer
-
-
 def _row_window(out: Tensor, parts: int) -> TensorDescriptor:
     """A descriptor through which TMA stores any number of rows up to 64, though it clips only at a tensor's edge.
 
@@ -112,7 +102,7 @@ def _row_window(out: Tensor, parts: int) -> TensorDescriptor:
     `i = 64 - count` writes the `count` rows before `end`, and the rest of it lies outside the middle dimension.
     """
     rows, cols, size = out.shape[0], int(out.shape[1]), out.element_size()
-    base = _Address(out.data_ptr() - _HALF_TILE * cols * size, out.dtype)
+    base = Address(out.data_ptr() - _HALF_TILE * cols * size, out.dtype)
     shape, strides = [(rows + 1) * parts, _HALF_TILE, cols // parts], [cols // parts, cols, 1]
     return _Descriptor(base, shape, strides, [1, _HALF_TILE, TILE], _OUTPUTS[size])
 

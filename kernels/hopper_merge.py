@@ -21,7 +21,13 @@ CHUNK = tl.constexpr(2048)
 
 @triton.jit
 def _copy_slabs(
-    source: tl.tensor, target: tl.tensor, first: tl.tensor, count: tl.tensor, to: tl.tensor, WIDTH: tl.constexpr, PER_TENSOR: tl.constexpr
+    source: tl.tensor,
+    target: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    to: tl.tensor,
+    WIDTH: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
 ) -> None:
     for chunk in range(tl.program_id(1) * CHUNK, count * WIDTH, tl.num_programs(1) * CHUNK):
         lanes = chunk + tl.arange(0, CHUNK)
@@ -85,6 +91,16 @@ def merge_scales(factors: Sequence[Factors]) -> tuple[tuple[Tensor, Tensor], Sch
     schedule = Schedule(
         starts[0].new_empty((experts * MOST_FACTORS + 1, 3), dtype=torch.int32), starts[0].new_empty((experts + 1, 2))
     )
-    arguments = grad_scales, x_scales, starts, *scales, *schedule, experts, *widths, len(factors), grad.format.per_tensor
+    arguments = (
+        grad_scales,
+        x_scales,
+        starts,
+        *scales,
+        *schedule,
+        experts,
+        *widths,
+        len(factors),
+        grad.format.per_tensor,
+    )
     run(_merge_scales, starts[0].device, (experts + 1, -(-512 // experts)), arguments)
     return scales, schedule

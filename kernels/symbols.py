@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 def _arithmetic(function: Callable[[int, int], int], sign: str) -> tuple[Callable[..., Size], Callable[..., Size]]:
     def apply(tape: Tape, left: Size | int, right: Size | int) -> Size:
-        return Size(tape, function(real(left), real(right)), f"({left!r} {sign} {right!r})")
+        unchanged = sign == "*" and type(left) is int and left == 1  # As in every `math.prod`.
+        return Size(tape, function(real(left), real(right)), repr(right) if unchanged else f"({left} {sign} {right})")
 
     return lambda self, other: apply(self.tape, self, other), lambda self, other: apply(self.tape, other, self)
 
@@ -92,8 +93,11 @@ class Buffer:
     def _allocate(self, method: str, shape: Any, dtype: torch.dtype | None) -> Buffer:
         shape, dtype = tuple(shape) if isinstance(shape, tuple) else (shape,), dtype or self.dtype
         name = f"t{len(self.tape.steps)}"
-        # From an input, which the caller keeps alive in any case.
-        self.tape.steps.append(f"{name} = i0.{method}({shape}, dtype={dtype})")
+        if method == "new_empty" and self.value.is_cuda:
+            strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+            self.tape.steps.append(f"{name} = empty({shape}, {strides}, {dtype})")
+        else:  # From an input, which the caller keeps alive in any case.
+            self.tape.steps.append(f"{name} = i0.{method}({shape}, dtype={dtype})")
         value = getattr(self.value, method)(tuple(map(real, shape)), dtype=dtype)
         return Buffer(self.tape, value, name, f"{name}.data_ptr()", shape)
 

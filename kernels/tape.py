@@ -15,10 +15,12 @@ import triton
 from torch import Tensor
 
 from . import dispatch
+from .direct import call_of
 from .symbols import Buffer, Size, real
 
 Result = TypeVar("Result")
 _MISFIT = object()
+_EMPTY = torch._C._dynamo.guards._empty_strided_cuda  # What Inductor calls. It takes a third of the time of `empty`.
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
@@ -42,7 +44,7 @@ class Tape:
         self.entry: list[str] = []  # Unpacks the arguments, and checks that they are of the recorded kind.
         self.conditions: dict[str, None] = {}  # What must hold of the inputs' sizes, in order.
         self.steps: list[str] = []
-        self.constants: dict[str, Any] = {"torch": torch, "misfit": _MISFIT}
+        self.constants: dict[str, Any] = {"torch": torch, "misfit": _MISFIT, "empty": _EMPTY}
 
     def _require(self, condition: str) -> None:
         self.entry.append(f"if not ({condition}): return misfit")
@@ -95,9 +97,14 @@ class Tape:
             call = self._constant(functools.partial(dispatch.launch, kernel, device, options=options))
             self.steps.append(f"{call}({grid}, {self._source(arguments)})")
             return
-        run, function, metadata = map(self._constant, (compiled.run, compiled.function, compiled.packed_metadata))
-        listed = self._source(arguments, addresses=True)[1:-1]
-        self.steps.append(f"{run}({grid[0]}, {grid[1]}, 1, stream, {function}, {metadata}, None, None, None, {listed})")
+        direct = call_of(compiled, _real(arguments))
+        listed = [*map(repr, grid), "1", "stream", *map(self._constant, direct.leading)]
+        for position, value in enumerate(arguments):
+            if encoder := direct.encoders.get(position):
+                listed.append(f"*{self._constant(encoder)}({value.base.data_ptr()}, *{tuple(value.shape)})")
+            else:
+                listed.append(self._source(value, addresses=True))
+        self.steps.append(f"{self._constant(direct.function)}({', '.join(listed)})")
         self.constants["current_stream"] = triton.runtime.driver.active.get_current_stream
 
     def record(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]]:

@@ -8,6 +8,7 @@ from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
 from .health import measure_health
 from .history import AmaxHistory
+from .huggingface.loading import load_frozen_experts
 from .huggingface.reading import SafetensorsWeights
 from .merging import merge_weight_gradients
 from .offload import OffloadReport, offload_activations
@@ -34,6 +35,7 @@ __all__ = [
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",
+    "load_frozen_experts",
     "measure_health",
     "merge_weight_gradients",
     "offload_activations",

@@ -10,14 +10,12 @@ from .base import CONFIG, BaseModel
 from .distributed import DistributedCheckpoint
 from .errors import WeightsError
 from .experts import Expert, StoredExperts
-from .reading import FORMAT
+from .reading import FORMAT, MIXTRAL
 from .writing import new_folder, write_json, write_weights
-
-_MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def _name(expert: Expert, projection: str, kind: str, as_mixtral: bool) -> str:
-    block, module = ("block_sparse_moe", _MIXTRAL[projection]) if as_mixtral else ("mlp", f"{projection}_proj")
+    block, module = ("block_sparse_moe", MIXTRAL[projection]) if as_mixtral else ("mlp", f"{projection}_proj")
     return f"model.layers.{expert.layer}.{block}.experts.{expert.number}.{module}.{kind}"
 
 

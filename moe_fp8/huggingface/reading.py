@@ -10,12 +10,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..formats import FORMATS
+from ..frozen import FORMAT
 from ..tensor import QuantizedTensor
 from .errors import WeightsError, explained
 
-FORMAT = FORMATS["blockwise_2d"]
 SCALES = "_scale_inv"  # After a weight's name. Despite the name, a value is its code times this.
+MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}  # Other models call them gate_proj and so on.
 INDEX = "model.safetensors.index.json"
 
 

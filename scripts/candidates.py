@@ -25,6 +25,7 @@ class Workload:
     rows: int
     bias: bool = False
     top_k: int = 1
+    hot_share: float = 0  # Of the rows, that the first expert gets on top of its part of the others.
 
 
 class Candidate(NamedTuple):

@@ -37,7 +37,7 @@ def host_ms(step: Step) -> float:
     times = []
     for _ in range(3):
         torch.cuda.synchronize()
-        for _ in range(5):
+        for _ in range(4):
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
@@ -65,10 +65,10 @@ def profile_ms(step: Step, wall: float, seconds: float = 0.25) -> tuple[float, d
     return busy / repeats / 1e6, dict(by_name)
 
 
-def routed_counts(rows: int, experts: int) -> torch.Tensor:
+def routed_counts(rows: int, experts: int, hot_share: float = 0) -> torch.Tensor:
     """Unaligned counts within about 30% of the mean, as a balanced router gives."""
     weights = 0.7 + 0.6 * torch.rand(experts, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    ends = (weights.cumsum(0) / weights.sum() * rows).round().long()
+    ends = ((hot_share + (1 - hot_share) * weights.cumsum(0) / weights.sum()) * rows).round().long()
     return ends.diff(prepend=ends.new_zeros(1))
 
 

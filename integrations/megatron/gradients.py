@@ -1,6 +1,7 @@
 """Send parameter gradients straight into the `main_grad` buffers of Megatron's DDP."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,7 +60,9 @@ class LedSink(MainGradSink):
         self._ddp, self._due = ddp, False
         # In the order of DDP's buckets.
         self._followers = [(parameter, ddp._make_backward_post_hook(parameter)) for parameter in parameters[:0:-1]]
-        parameters[0].register_post_accumulate_grad_hook(self._tell_ddp)
+        # The garbage collector cannot see through this kind of hook, so the model would never be freed.
+        method = weakref.WeakMethod(self._tell_ddp)
+        parameters[0].register_post_accumulate_grad_hook(lambda leader: tell(leader) if (tell := method()) else None)
 
     def serves(self, parameters: Sequence[Tensor]) -> bool:
         return all(map(operator.is_, parameters, self.parameters)) and all(map(_TRAINED, parameters))

@@ -1,5 +1,8 @@
 """The options that trade memory and time: the saved pre-activation, frozen experts and merged weight gradients."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from megatron.core import dist_checkpointing
@@ -43,6 +46,15 @@ def test_only_one_parameter_of_a_projection_passes_through_autograd():
         parameter.register_hook(lambda _, name=name: seen.append(name))
     run.step(1)
     assert set(seen) == {"linear_fc1.weight0", "linear_fc2.weight0"}
+
+
+def test_a_model_that_is_dropped_is_freed():
+    run = trainer("blockwise")
+    run.step(1)
+    weight = weakref.ref(experts_of(run.chunks[0])[0].linear_fc1.weight0)
+    del run
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_model_with_frozen_experts_trains_the_rest(monkeypatch):

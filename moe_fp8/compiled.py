@@ -7,6 +7,7 @@ import torch._dynamo
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from . import backends
 from .checks import Counts, check_plain
 from .frozen import FORMAT
 from .operators import describe
@@ -20,6 +21,8 @@ from .tensor import QuantizedTensor
 def _obstacle(call: Call, split: Any) -> str | None:
     if isinstance(split, Routing) and split.exchange is not None:
         return "FP8 dispatch"
+    if backends._substitute is not None:  # Its hooks would be traced, and have no effect when the graph runs.
+        return "measure_health"
     if not isinstance(split.expert_ids if isinstance(split, Routing) else split, Tensor):
         return "counts or expert ids that are not a tensor"
     for name, sink in (call.sinks or {}).items():

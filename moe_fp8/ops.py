@@ -56,7 +56,7 @@ def _needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _parameters(x: Tensor, sinks: Sinks | None, **values: PerExpert | None) -> dict[str, ExpertParameter]:
+def _parameters(x: Tensor, sinks: Sinks | None, values: Mapping[str, PerExpert | None]) -> dict[str, ExpertParameter]:
     sinks = sinks or {}
     parameters = {
         name: ExpertParameter(name, value, 3 if name.endswith("weight") else 2, x.device, sinks.get(name))
@@ -122,7 +122,7 @@ def _projection(
 def bind(call: Call, x: Tensor, needs_probs_gradient: bool, select: Select | None = None) -> Bound:
     """Check the parameters, and join them to their back end. The rows of `x` play no part."""
     values, activation, recipe, sinks, cache, history = call
-    recipe, given = get_recipe(recipe), _parameters(x, sinks, **values)
+    recipe, given = get_recipe(recipe), _parameters(x, sinks, values)
     build = functools.partial(_projection, recipe, (select or select_backend)(recipe, x.device), x.dtype, cache)
     if activation is None:
         experts = given["weight"].shape[0]

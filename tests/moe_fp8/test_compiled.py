@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import moe_fp8
-from moe_fp8 import GradientSink, GroupedExperts, expert_mlp, grouped_linear, reuse_weights
+from moe_fp8 import GradientSink, GroupedExperts, expert_mlp, grouped_linear, operators, reuse_weights
 from moe_fp8.dry import DRY
 from moe_fp8.kernels.groups import Schedule
 
@@ -24,6 +24,20 @@ def compiler():
     torch.compiler.reset()
     with torch.compiler.set_stance("default"):
         yield
+
+
+@pytest.fixture
+def layouts(monkeypatch):
+    """Those of forward's results, by whether the run was dry. Only Inductor would notice that they differ."""
+    found, original = {False: set(), True: set()}, operators._run_forward
+
+    def spy(*arguments):
+        notes, outputs = original(*arguments)
+        found[outputs[0].is_meta].add(tuple((one.shape, one.stride(), one.dtype) for one in outputs))
+        return notes, outputs
+
+    monkeypatch.setattr(operators, "_run_forward", spy)
+    return found
 
 
 def compiled(function, backend="aot_eager", fullgraph=True, **options):
@@ -87,9 +101,10 @@ def both_ways(experts, x, counts, probs, *routed):
         ("bf16", False),
     ],
 )
-def test_every_recipe_gives_the_bits_of_eager(native_device, recipe, sinks):
+def test_every_recipe_gives_the_bits_of_eager(native_device, layouts, recipe, sinks):
     batches = [(*rows(native_device), *tokens(native_device)) for _ in range(2)]
     assert_same_steps(build(native_device, sinks, recipe=recipe, activation="gpt_oss"), both_ways, batches)
+    assert len(layouts[True]) == 2 and layouts[True] == layouts[False]
 
 
 def test_inductor(native_device):
@@ -199,6 +214,16 @@ def test_what_needs_a_graph_break_says_so(native_device, counts, wrap, obstacle)
     compiled(call, fullgraph=False)(*ours).sum().backward()
     call(*theirs).sum().backward()
     assert_equal(*buffers)
+
+
+def test_health_is_measured_in_a_compiled_model(native_device):
+    experts, inputs, found = build(native_device), rows(native_device), []
+    for call in (experts, compiled(lambda *arguments: experts(*arguments), fullgraph=False)):
+        with moe_fp8.measure_health(experts) as health:
+            step(call, *inputs)
+        found.append(health.counts)
+    assert found[0]
+    assert_equal(*found)
 
 
 def test_mistakes_are_named(native_device):

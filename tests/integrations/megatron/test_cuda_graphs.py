@@ -68,6 +68,7 @@ def assert_trains_like_eager(monkeypatch, impl, parts, recipe, tolerance, after_
     if impl == "local":  # Only this class captures around the experts.
         monkeypatch.setattr(gpt_layer_specs, "TransformerLayer", MoETransformerLayer)
     run = trainer(recipe, mode(impl, parts) | {"cuda_graph_warmup_steps": 1}, **fields)
+    assert impl == TE or run.chunks[0].module.module.decoder.layers[0].use_partial_cudagraphs
     for number, wanted in enumerate(expected, 1):
         run.step(number)
         assert_close(gradients(run), wanted, tolerance)

@@ -29,8 +29,14 @@ ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, jobs=3, by_width=Tr
 
 @triton.jit
 def _store_row_dots(row_dots: tl.tensor, products: tl.tensor, place: Place, rows: tl.tensor) -> None:
+    """A tile that is wider than a block puts its sums in the first, and zeros in the others."""
+    BLOCKS: tl.constexpr = products.shape[1] // 128
     target = row_dots + place.block.to(tl.int64) * rows + place.first_row + place.rows[:, None]
-    tl.store(target, tl.sum(products, 1, keep_dims=True), place.rows[:, None] < place.count)
+    real = place.rows[:, None] < place.count
+    tl.store(target, tl.sum(products, 1, keep_dims=True), real)
+    if BLOCKS > 1:
+        others = tl.arange(0, BLOCKS)[None, :]
+        tl.store(target + others.to(tl.int64) * rows, 0.0, real & (others > 0) & (others * 128 < place.width))
 
 
 @_kernel

@@ -20,7 +20,8 @@ from .symbols import Buffer, Size, real
 
 Result = TypeVar("Result")
 _MISFIT = object()
-_EMPTY = torch._C._dynamo.guards._empty_strided_cuda  # What Inductor calls. It takes a third of the time of `empty`.
+# What Inductor calls. It takes a third of the time of `empty`.
+_EMPTY = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
@@ -123,6 +124,7 @@ class Tape:
         self.entry += [f"{buffer.shape} = {buffer}.shape" for i, buffer in enumerate(self.inputs) if f"s{i}_" in text]
         self._require(" and ".join([f"i0.get_device() == {device}", *self.conditions]))
         self.entry += [f"stream = current_stream({device})"] * ("current_stream" in self.constants)
+        self.inputs.clear()  # They refer to this tape, and would keep their tensors until the next garbage collection.
         source = "\n ".join(["def replay(a):", *self.entry, *reversed(body)])
         exec(compile(source, f"<replay of {function.__name__}>", "exec"), self.constants)
         return _real(result), self.constants["replay"]

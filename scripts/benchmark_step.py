@@ -17,7 +17,12 @@ from moe_fp8.training.corpus import Corpus
 from moe_fp8.training.job import Job
 from moe_fp8.training.world import process_group
 
-COMMON: dict[str, Any] = {"seq_length": 4096, "micro_batches": 4, "moe_router_topk": 8, "transformer_impl": "transformer_engine"}
+COMMON: dict[str, Any] = {
+    "seq_length": 4096,
+    "micro_batches": 4,
+    "moe_router_topk": 8,
+    "transformer_impl": "transformer_engine",
+}
 QWEN = {"hidden_size": 2048, "moe_ffn_hidden_size": 768, "num_attention_heads": 32}
 DEEPSEEK = {"hidden_size": 7168, "moe_ffn_hidden_size": 2048, "num_attention_heads": 64}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -54,12 +59,12 @@ def build(job: Job, te_recipe: str | None) -> Trainer:
 def measure(trainer: Trainer, steps: int) -> dict[str, float]:
     """A step ends by reading its loss, which waits for the GPU."""
     times = []
-    for number in range(1, steps + 3):
+    for number in range(1, steps + 4):
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         loss = trainer.step(number).loss
         times.append(1000 * (time.perf_counter() - start))
-    figures = {"step_ms": statistics.median(times[2:]), "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+    figures = {"step_ms": statistics.median(times[3:]), "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
     return {key: round(value, 2) for key, value in (figures | {"loss": loss}).items()}
 
 

@@ -118,9 +118,10 @@ def _multiply(original: Callable[..., Tensor], linear: Any, *args: Any, **call: 
     return product(x, call["weight"], call["bias"])
 
 
-def _build_block(original: Callable[..., None], block: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _build_block(original: Callable[..., None], block: Any, *args: Any, **kwargs: Any) -> None:
     original(block, *args, **kwargs)
-    block.register_forward_pre_hook(_refuse_unconverted)
+    if block.config.cuda_graph_impl != "local":  # Its graphs refuse a module with hooks.
+        block.register_forward_pre_hook(_refuse_unconverted)
 
 
 def _refuse_unconverted(block: Any, _: object) -> None:

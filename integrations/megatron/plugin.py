@@ -73,7 +73,8 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     check_merging(call.arguments["config"])
     if chosen_recipe(call.arguments["config"]) is None:
         original(*call.args, **call.kwargs)
-        layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
+        if layer.config.cuda_graph_impl != "local":  # Its graphs refuse a module with hooks.
+            layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
         accept_other_names(layer.experts)
         return
     submodules = call.arguments["submodules"] = copy.copy(call.arguments["submodules"])

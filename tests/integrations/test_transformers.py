@@ -97,7 +97,7 @@ def assert_matches_exactly(experts, **options):
 def test_a_model_matches_its_eager_experts(kind, native_device):
     # Every token goes to every expert, so that rounding cannot change the routing.
     model = small_model(kind, "moe_fp8", num_experts_per_tok=4).to(native_device)
-    tokens, results = torch.randint(64, (2, 24), device=native_device), {}
+    tokens, results = torch.randint(64, (2, 24)).to(native_device), {}
     for implementation in ("moe_fp8", "eager"):
         model.set_experts_implementation(implementation)
         model.zero_grad()

@@ -166,7 +166,7 @@ def test_column_sums_and_row_dots():
     probs, bias = torch.rand(633, device=DEVICE), wide_ranging(8, 160)
     results = []
     for module in BOTH:
-        out, dots = allocate(x, schedule, column_sums=True), torch.zeros(2, 633, device=DEVICE)
+        out, dots = allocate(x, schedule, column_sums=True), torch.full((2, 633), torch.nan, device=DEVICE)
         module.quantize(x, schedule, out, probs, bias, dots)
         sums = torch.ones(8, 160, device=DEVICE)
         module.sum_tiles(out.column_sums, schedule, sums, True)
@@ -196,7 +196,7 @@ def activation_results(module, activation, h, grad, probs, groups, format):
         forward, output, grad_h = (
             c.unquantized(torch.zeros_like(x)) for c, x in ((forward, grad), (output, grad), (grad_h, h))
         )
-    dots = h.new_zeros(count_blocks(grad.shape[1]), len(grad)).float() if sums else None
+    dots = h.new_empty(count_blocks(grad.shape[1]), len(grad)).float() if sums else None
     module.activate(h, probs, activation, groups, forward)
     module.activate_backward(grad, h, probs, activation, groups, grad_h, output, dots)
     values = []
@@ -253,7 +253,7 @@ def test_whole_rows_of_an_activations_gradient_are_bit_equal(name, cols):
             allocate(h, schedule, FORMATS["per_row"], parts=activation.parts),
             allocate(grad, schedule, FORMATS["per_row"]),
         )
-        dots = torch.zeros(count_blocks(cols), 22, device=DEVICE)
+        dots = torch.full((count_blocks(cols), 22), torch.nan, device=DEVICE)
         module.activate_backward(grad, h, probs, activation, schedule, *copies, dots)
         results.append((*copies, dots.sum(0)))
     for ours, twins in zip(*(result[:2] for result in results), strict=True):

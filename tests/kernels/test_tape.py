@@ -1,5 +1,7 @@
 """A replay must equal the function that was recorded, or not be used."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -42,6 +44,14 @@ def test_dtype_alignment_and_structure_each_need_their_own_recording(recordings)
         out, returned = tape.replay(last, 0, given, more)
         assert (out.dtype, repr(returned)) == (given.dtype, repr(more))
     assert len(recordings) == len(cases)
+
+
+def test_recording_keeps_no_tensor_alive(recordings):
+    x = torch.empty(3)
+    reference = weakref.ref(x)
+    tape.replay(lambda _, x: x.new_empty(x.shape), 0, x)
+    del x
+    assert reference() is None
 
 
 @pytest.mark.parametrize("misuse", [len, lambda x: x + 1, lambda x: range(x.shape[0]), lambda x: hash(x.shape[0])])

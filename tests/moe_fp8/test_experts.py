@@ -55,7 +55,8 @@ def test_unaligned_widths(device, hidden, ffn):
 @pytest.mark.interpret_all_recipes
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "mxfp8"])
 def test_unaligned_widths_in_other_recipes(device, recipe):
-    experts, inputs = build(device, [100, 30], 176, 144, recipe=recipe)
+    # Without a bias to sum over square tiles, `rowwise` gives each program whole rows.
+    experts, inputs = build(device, [100, 30], 176, 144, recipe=recipe, bias=recipe != "rowwise")
     assert_matches_reference(experts, [100, 30], inputs)
 
 

@@ -37,7 +37,10 @@ def test_four_micro_batches_share_a_product(native_device, recipe, zeroed, monke
     expected, calls = gradients(experts), count_calls(monkeypatch, experts, "gemm", "weight_gradient")
     with merge_weight_gradients(1) as merger:
         accumulate(experts, batches, zeroed)
-    assert_close(gradients(experts), expected, 1e-6)
+    # Merged per-tensor operands take Hopper's other main loop, whose tensor cores round at other places.
+    assert_close(
+        gradients(experts), expected, 1e-4 if recipe == "tensorwise" and native_device.type == "cuda" else 1e-6
+    )
     assert [len(factors) for factors, *_ in calls] == ([1] * 12 if recipe == "bf16" else [4, 4, 2, 2])
     assert merger.held_bytes == 0
 

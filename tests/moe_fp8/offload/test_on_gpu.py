@@ -124,7 +124,7 @@ def test_allocated_and_reserved_peaks_fall_though_the_host_is_far_ahead(experts)
 
 
 def test_no_sync_no_growth_and_nothing_left_on_the_gpu(link, experts):
-    gc.collect()  # Earlier tests' garbage.
+    gc.collect()  # Of earlier tests.
     before = torch.cuda.memory_allocated() - sum(parameter.nbytes for parameter in experts.parameters())
     (x, counts), sizes = batch(2048), []
     for step in range(100):

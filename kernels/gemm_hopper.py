@@ -1,6 +1,7 @@
 """Launch the Hopper GEMM: the constants it is compiled for, and its TMA descriptors."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +21,8 @@ from .layout import MOST_FACTORS, Factors, Operand, Weights
 from .members import Members, PerExpert, address
 from .tape import replay
 
-_CODES = gl.NVMMASharedLayout(128, 8, rank=2)
 _SCALES = gl.NVMMASharedLayout(0, 32, rank=1)
-_OUTPUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=3) for size in (2, 4)}
-_HALF_TILE = TILE // 2
+_BOXES = {size: gl.NVMMASharedLayout(128, 8 * size, rank=3) for size in (1, 2, 4)}
 
 
 @dataclass(frozen=True, eq=False)  # Launchers reuse them, and hashing by identity is quick.
@@ -84,7 +83,8 @@ class Shape:
 
     @property
     def slab_rows(self) -> int:
-        return self.n if self.weight_gradient else self.n_blocks * TILE
+        """Of the weights."""
+        return self.n_blocks * TILE
 
 
 _shape = functools.cache(Shape)
@@ -95,21 +95,23 @@ class _Descriptor(TensorDescriptor):
         """Triton's checks take longer than the launch, and the driver makes them again."""
 
 
-def _row_window(out: Tensor, parts: int) -> TensorDescriptor:
-    """A descriptor through which TMA stores any number of rows up to 64, though it clips only at a tensor's edge.
+def _row_window(matrix: Tensor, parts: int, height: int) -> TensorDescriptor:
+    """A descriptor through which TMA moves any number of rows up to `height`, though it clips only at a tensor's edge.
 
-    Element [end * parts + part, i, col] is `col` of `part` in row `end - 64 + i`. So a box that starts at
-    `i = 64 - count` writes the `count` rows before `end`, and the rest of it lies outside the middle dimension.
+    Element [end * parts + part, i, col] is `col` of `part` in row `end - height + i`. So a box that starts at
+    `i = height - count` has the `count` rows before `end`, and the rest of it lies outside the middle dimension.
+    That rest is not stored, and loads as zeros, which the tensor cores multiply with less power than other rows.
     """
-    rows, cols, size = out.shape[0], int(out.shape[1]), out.element_size()
-    base = Address(out.data_ptr() - _HALF_TILE * cols * size, out.dtype)
-    shape, strides = [(rows + 1) * parts, _HALF_TILE, cols // parts], [cols // parts, cols, 1]
-    return _Descriptor(base, shape, strides, [1, _HALF_TILE, TILE], _OUTPUTS[size])
+    rows, cols, size = matrix.shape[0], int(matrix.shape[1]), matrix.element_size()
+    base = Address(matrix.data_ptr() - height * cols * size, matrix.dtype)
+    shape, strides = [(rows + 1) * parts, height, cols // parts], [cols // parts, cols, 1]
+    return _Descriptor(base, shape, strides, [1, height, TILE], _BOXES[size])
 
 
-def _matrix(codes: Tensor, box_rows: int) -> TensorDescriptor:
-    cols = int(codes.shape[-1])
-    return _Descriptor(codes, [codes.numel() // cols, cols], [cols, 1], [box_rows, TILE], _CODES)
+def _slabs(codes: Tensor, box_rows: int) -> TensorDescriptor:
+    rows = int(codes.shape[-2])
+    shape, strides = [math.prod(codes.shape[:-2]), rows, TILE], [rows * TILE, TILE, 1]
+    return _Descriptor(codes, shape, strides, [1, box_rows, TILE], _BOXES[1])
 
 
 @functools.cache
@@ -128,7 +130,9 @@ def _launch(
     device = a_scales.device
     if shape.block_scaled:
         a_scales = _Descriptor(a_scales, [a_scales.numel()], [1], [TILE], _SCALES)
-    matrices = [matrix for a, b in codes for matrix in (_matrix(a, TILE), _matrix(b, 2 * TILE))]
+    matrices = []
+    for a, b in codes:
+        matrices += _slabs(a, TILE) if shape.weight_gradient else _row_window(a, 1, TILE), _slabs(b, 2 * TILE)
     operands = *matrices, *[None] * (2 * MOST_FACTORS - len(matrices)), a_scales, b_scales
     arguments = *operands, *epilogue, *schedule, schedule.experts, schedule.capacity, shape
     run(gemm, device, (_multiprocessors(device), 1), arguments, num_warps=4, maxnreg=168)
@@ -144,7 +148,7 @@ def product(
     if rows:  # A descriptor cannot be empty.
         stages = 4 if dtype.itemsize == 2 else 3  # Staging FP32 outputs takes the room of one stage.
         shape = _shape(a.format, n // n_parts, int(k) // k_parts, n_parts=n_parts, k_parts=k_parts, stages=stages)
-        codes, epilogue = [(a.codes, weights.codes)], (bias, probs, _row_window(out, n_parts))
+        codes, epilogue = [(a.codes, weights.codes)], (bias, probs, _row_window(out, n_parts, TILE // 2))
         _launch(codes, a.scales, weights.scales, epilogue, schedule, shape)
     return out
 

@@ -58,8 +58,8 @@ def gemm(
     in a merged weight gradient; Triton 3.6 takes no tuple of descriptors from the host.
     """
     ring = Ring(
-        gl.allocate_shared_memory(a.dtype, [S.stages, 128, 128], a.layout),
-        gl.allocate_shared_memory(b.dtype, [S.stages, 256, 128], b.layout),
+        gl.allocate_shared_memory(a.dtype, [S.stages, 1, 128, 128], a.layout),
+        gl.allocate_shared_memory(b.dtype, [S.stages, 1, 256, 128], b.layout),
         gl.allocate_shared_memory(gl.int64, [S.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [S.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int32, [S.stages * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .hopper_epilogue import BY_ROW, MMA, bias_block, store_block
-from .hopper_ring import Ring, advance
+from .hopper_ring import Ring, advance, operands
 from .hopper_work import NO_MORE, Work, count_stages, receive
 
 
@@ -34,9 +34,9 @@ def _start_product(
     ring: Ring, stage: gl.tensor, scratch: gl.tensor, SIDE: gl.constexpr, HALF: gl.constexpr
 ) -> gl.tensor:
     """The warpgroups take turns. Started together, their products would end together and leave a gap."""
-    a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).slice(SIDE * 128, 128)
+    a, b = operands(ring, stage, HALF)
     _await_turn(HALF)
-    pending = hopper.warpgroup_mma(a, b.permute((1, 0)), scratch, use_acc=False, is_async=True)
+    pending = hopper.warpgroup_mma(a, b.slice(SIDE * 128, 128).permute((1, 0)), scratch, use_acc=False, is_async=True)
     _pass_turn(HALF)
     return pending
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .hopper_epilogue import BY_COLUMN, BY_ROW, MMA, bias_block, store_block
-from .hopper_ring import Ring, advance
+from .hopper_ring import Ring, advance, operands
 from .hopper_work import NO_MORE, Work, count_stages, receive
 
 WIDE_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 32]))
@@ -57,8 +57,8 @@ def _column_scales(b_scales: gl.tensor, work: Work, block: gl.tensor, S: gl.cons
 @gluon.jit
 def _start_product(ring: Ring, stage: gl.tensor, phase: gl.tensor, sums: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
     mbarrier.wait(ring.full.index(stage), phase)
-    a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage).permute((1, 0))
-    return hopper.warpgroup_mma(a, b, sums, is_async=True)
+    a, b = operands(ring, stage, HALF)
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), sums, is_async=True)
 
 
 @gluon.jit

@@ -23,6 +23,14 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def operands(
+    ring: Ring, stage: gl.tensor, HALF: gl.constexpr
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    """A warpgroup's 64 rows of the left operand, and the 256 of the right one."""
+    return ring.a.index(stage).reshape((128, 128)).slice(HALF * 64, 64), ring.b.index(stage).reshape((256, 128))
+
+
+@gluon.jit
 def advance(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     last = stage == S.stages - 1
     return gl.where(last, 0, stage + 1), gl.where(last, phase ^ 1, phase)
@@ -57,17 +65,17 @@ def produce(
                 ticket, until_draw = draw(plan, total, ticket, until_draw == 0), until_draw - 1
                 slab = first_slab + step
                 if S.weight_gradient:
-                    a_row, a_col = slab * S.m + work.first_row, 0
-                    scale_at = a_row + skipped * S.m
+                    a_at, scale_at = (slab, work.first_row, 0), (slab + skipped) * S.m + work.first_row
                 else:
                     # A part's last block may run into the next part, where it meets the weights' zero padding.
-                    a_row, a_col = work.first_row, step // S.k_part_blocks * S.k + step % S.k_part_blocks * 128
+                    col = step // S.k_part_blocks * S.k + step % S.k_part_blocks * 128
+                    a_at = work.first_row + work.rows, 128 - work.rows, col  # See `_row_window`.
                     scale_at = (step * plan.capacity + work.m) * 128
                 mbarrier.wait(ring.empty.index(stage), phase)
                 full = ring.full.index(stage)
                 mbarrier.expect(full, CODE_BYTES + 128 * 4 if S.block_scaled else CODE_BYTES)
-                _tma_load(codes[2 * CALL], [a_row, a_col], full, ring.a.index(stage))
-                _tma_load(codes[2 * CALL + 1], [slab * S.slab_rows + work.n * 256, 0], full, ring.b.index(stage))
+                _tma_load(codes[2 * CALL], a_at, full, ring.a.index(stage))
+                _tma_load(codes[2 * CALL + 1], (slab, work.n * 256, 0), full, ring.b.index(stage))
                 if S.block_scaled:
                     _tma_load(a_scales, [scale_at], full, scale_ring.index(stage))
                 stage, phase = advance(stage, phase, S)

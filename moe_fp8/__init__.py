@@ -4,6 +4,7 @@ from .activations import Activation
 from .backends import allow_emulation
 from .experts import GroupedExperts
 from .formats import Format
+from .fused_attention import attention
 from .grouped import GroupedTensor, QuantizedGroupedTensor
 from .grouped_quantization import grouped_quantize
 from .health import measure_health
@@ -31,6 +32,7 @@ __all__ = [
     "SafetensorsWeights",
     "WeightCache",
     "allow_emulation",
+    "attention",
     "expert_mlp",
     "grouped_linear",
     "grouped_quantize",

@@ -19,13 +19,14 @@ def _recipe(name: str) -> Recipe:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m moe_fp8.integrations.megatron",
-        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE [--moe-fp8-dense] [--moe-fp8-dispatch] "
-        "[--moe-fp8-merge-gib GIB] [--moe-fp8-health-interval STEPS] [--moe-fp8-emulate]",
+        usage="%(prog)s SCRIPT [the script's arguments] --moe-fp8 RECIPE [--moe-fp8-dense] [--moe-fp8-attention] "
+        "[--moe-fp8-dispatch] [--moe-fp8-merge-gib GIB] [--moe-fp8-health-interval STEPS] [--moe-fp8-emulate]",
         add_help=False,  # --help is the script's.
         allow_abbrev=False,
     )
     parser.add_argument("--moe-fp8", type=_recipe)
     parser.add_argument("--moe-fp8-dense", action="store_true")
+    parser.add_argument("--moe-fp8-attention", action="store_true")
     parser.add_argument("--moe-fp8-dispatch", action="store_true")
     parser.add_argument("--moe-fp8-merge-gib", type=float, default=0.0)
     parser.add_argument("--moe-fp8-health-interval", type=int)

@@ -26,6 +26,7 @@ from .dense import install as install_dense
 from .dispatchers import replace_dispatcher
 from .experts import MegatronExperts, SequentiallyInitializedExperts
 from .fallbacks import mend_fallbacks
+from .fp8_attention import install as install_attention
 from .kernel_cache import separate_nodes
 from .names import accept_other_names, mend_names
 from .offloading import attach_offloading, install_offloading
@@ -61,6 +62,7 @@ def install(**defaults: Any) -> None:
         separate_nodes()
         install_offloading()
         install_dense()
+        install_attention()
     for name, value in defaults.items():
         setattr(TransformerConfig, name, value)
 

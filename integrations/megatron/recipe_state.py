@@ -23,6 +23,13 @@ def sharded_history(history: AmaxHistory, prefix: str, offsets: tuple[Any, ...],
     return {key: ShardedTensor.from_rank_offsets(key, history.window, *offsets, experts, **place)}
 
 
+def replicated_history(history: AmaxHistory, prefix: str, offsets: tuple[Any, ...], tp: Any, dp: Any) -> dict[str, Any]:
+    """A dense layer's. All its ranks agree on it, so it loads in any layout."""
+    _make_history_optional()
+    key, place = prefix + STATE_KEY, {"replica_id": (0, tp.rank(), dp.rank()), "prepend_axis_num": len(offsets)}
+    return {key: ShardedTensor.from_rank_offsets(key, history.window, *offsets, **place)}
+
+
 @functools.cache
 def _make_history_optional() -> None:
     """Neither library has optional keys, and their lenient modes would excuse missing weights too."""

@@ -45,6 +45,7 @@ class Job(BaseModel):
 
     moe_fp8: str = "blockwise"
     moe_fp8_dense: bool = False
+    moe_fp8_attention: bool = False
     moe_fp8_dispatch: bool = False
     moe_fp8_merge_gib: NonNegative = 0
     emulate_fp8: bool = False
@@ -190,6 +191,8 @@ class Job(BaseModel):
                 raise ValueError("moe_fp8_dense needs a moe_fp8 other than off, and transformer_impl local")
             name = f"hidden_size / {WIDTH_MULTIPLE} for moe_fp8_dense"
             self._require_divisor(["tensor_model_parallel_size"], name, self.hidden_size // WIDTH_MULTIPLE)
+        if self.moe_fp8_attention and self.moe_fp8 == "off":
+            raise ValueError("moe_fp8_attention needs a moe_fp8 other than off")
         if self.moe_fp8_dispatch:
             names = [name for name, recipe in RECIPES.items() if recipe.per_token]
             if not self.uses_fp8 or not get_recipe(self.moe_fp8).per_token:

@@ -15,7 +15,13 @@ from ...recipes import RECIPES, Recipe, get_recipe
 from ...saved import Kind
 
 # The attributes that the plugin adds to a config, and their defaults.
-SWITCHES: dict[str, Any] = {"moe_fp8": None, "moe_fp8_attention": False, "moe_fp8_dense": False, "moe_fp8_dispatch": False, "moe_fp8_merge_gib": 0}
+SWITCHES: dict[str, Any] = {
+    "moe_fp8": None,
+    "moe_fp8_attention": False,
+    "moe_fp8_dense": False,
+    "moe_fp8_dispatch": False,
+    "moe_fp8_merge_gib": 0,
+}
 
 _FUNCTIONS = {
     F.silu: "silu",

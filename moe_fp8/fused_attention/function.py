@@ -149,10 +149,13 @@ def attention(
         raise ValueError(f"scale must be positive and finite, not {scale}.")
     if history is not None and len(history.window) != 1:
         raise ValueError(f"Attention needs an AmaxHistory(1) of its own, not one of {len(history.window)} experts.")
-    kernels, lengths = select_kernels(q.device, q.shape[3], v.shape[3]), None
+    batch, queries, keys = q.shape[order[0]], q.shape[order[2]], k.shape[order[2]]
+    kernels, lengths = select_kernels(q.device, q.shape[3], v.shape[3], one_query=queries == 1), None
     if query_lengths is not None or key_lengths is not None:
-        batch, queries, keys = q.shape[order[0]], q.shape[order[2]], k.shape[order[2]]
-        both = _lengths("query_lengths", query_lengths, batch, queries), _lengths("key_lengths", key_lengths, batch, keys)
+        both = (
+            _lengths("query_lengths", query_lengths, batch, queries),
+            _lengths("key_lengths", key_lengths, batch, keys),
+        )
         lengths = torch.stack(both).to(q.device, non_blocking=True)
         q, k, v = (_zero_padding(values, lengths[side], order) for values, side in ((q, 0), (k, 1), (v, 1)))
     out, stats = _Attention.apply(q, k, v, lengths, kernels, history, order, bool(causal), scale)

@@ -14,7 +14,7 @@ from moe_fp8.training.job import JobError, built_in_config, load_job
 
 from ...moe_fp8.fused_attention.cases import BOUNDS, HAS_CUDNN
 from ...reference import assert_close, relative_error
-from .models import LOADERS, SPECS, layer_config, trainer
+from .models import SPECS, layer_config, load_with_megatron, trainer
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HAS_CUDNN, reason="needs moe-fp8[attention]")
 
@@ -105,9 +105,9 @@ def load_plainly(target, source, folder):
     target.load_state_dict(source.state_dict())
 
 
-def load_from_files(target, source, folder, load=LOADERS[0]):
+def load_from_files(target, source, folder):
     dist_checkpointing.save(source.sharded_state_dict(), str(folder))
-    load(target, folder)
+    load_with_megatron(target, folder)
 
 
 @pytest.mark.parametrize("impl", SPECS)
@@ -133,6 +133,12 @@ def test_a_job_with_everything_in_fp8_and_a_layer_in_bf16_resumes_bit_for_bit(tm
     assert [bool(window.any()) for window in windows(second)] == [True, False]
     assert first.step(2) == second.step(2)
     assert torch.equal(windows(first), windows(second))
+
+
+def test_recomputing_attention_changes_nothing():
+    recomputed = block(True, recompute_granularity="selective", recompute_modules=["core_attn"])
+    assert recomputed.checkpoint_core_attention
+    assert_close(attend(recomputed), attend(block(True)), 0)
 
 
 def test_the_jobs_key():

@@ -1,10 +1,10 @@
 # small.yaml with everything in FP8. On a GPU it needs moe-fp8[attention].
-moe_fp8: blockwise+fp8_preactivation
+moe_fp8: blockwise
 moe_fp8_dense: true
 moe_fp8_attention: true
 moe_fp8_dispatch: true  # Tokens travel only with an expert_model_parallel_size above 1.
 fine_grained_activation_offloading: true
-offload_modules: [expert_fc1, moe_act]
+offload_modules: [expert_fc1]  # The experts' input, which they save in FP8.
 
 num_layers: 4
 hidden_size: 1024

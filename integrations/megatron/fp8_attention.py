@@ -72,9 +72,10 @@ class FP8Attention(HistoryKeepingModule):
                 "(THD) and no bias."
             )
         causal = "causal" in (attn_mask_type or self.mask_type).name
-        lengths = {} if attention_mask is None else _lengths(attention_mask, causal, query.shape[1])
         options: dict[str, Any] = {"causal": causal, "scale": self.scale, "history": self.history}
-        return attention(query, key, value, layout="sbhd", **options | lengths).flatten(2)
+        if attention_mask is not None:
+            options |= _lengths(attention_mask, causal, query.shape[1])
+        return attention(query, key, value, layout="sbhd", **options).flatten(2)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None) -> Any:
         return replicated_history(self.history, prefix, sharded_offsets, *self.groups)

@@ -9,8 +9,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 from torch.distributed.checkpoint import ChunkStorageMetadata
 
-from ...history import STATE_KEY, AmaxHistory
-from .experts import MegatronExperts
+from ...history import STATE_KEY, AmaxHistory, HistoryKeepingModule
 from .placement import shards_by_key
 from .quantized_shards import accept_quantized_shards
 
@@ -31,8 +30,8 @@ def placed_shards(chunks: Sequence[MegatronModule]) -> dict[str, Tensor]:
     accept_quantized_shards()
     state = {index: chunk.sharded_state_dict() for index, chunk in enumerate(chunks)}
     apply_factories(state)  # Gate and up become two views of their parameter.
-    experts = (module for chunk in chunks for module in chunk.modules() if isinstance(module, MegatronExperts))
-    histories = [module.history for module in experts if module.history is not None]
+    keepers = (module for chunk in chunks for module in chunk.modules() if isinstance(module, HistoryKeepingModule))
+    histories = [module.history for module in keepers if module.history is not None]
     containers: dict[str, Any] = {}
     for key, own in shards_by_key(state).items():
         if key.endswith(STATE_KEY):

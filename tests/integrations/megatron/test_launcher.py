@@ -54,7 +54,7 @@ def test_emulation_can_be_asked_for(tmp_path):
     ("script", "flag", "message"),
     [
         ("train.py", "--moe-fp8=blockwise", "built no MoE layer"),
-        ("train.py", "--moe-fp8=e4m3", "invalid choice: 'e4m3'"),
+        ("train.py", "--moe-fp8=e4m3", "Unknown recipe 'e4m3'"),
         ("train.py", "--moe-fp8-dense", "--moe-fp8-dense needs --moe-fp8"),
         ("trian.py", "--moe-fp8=blockwise", "must be a training script, not trian.py"),
     ],

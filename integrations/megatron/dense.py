@@ -22,7 +22,7 @@ from ...ops import grouped_linear
 from ...recipes import RECIPES, Recipe
 from ...weight_cache import WeightCachingModule
 from .gradients import MainGradSink
-from .patching import announce, wrap
+from .patching import announce, refuse_late_switch, wrap
 from .settings import _conflicts, _refuse, chosen_recipe, recipe_of_layer
 
 _LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
@@ -120,8 +120,7 @@ def _multiply(original: Callable[..., Tensor], linear: Any, *args: Any, **call: 
 
 def _build_block(original: Callable[..., None], block: Any, *args: Any, **kwargs: Any) -> None:
     original(block, *args, **kwargs)
-    if block.config.cuda_graph_impl != "local":  # Its graphs refuse a module with hooks.
-        block.register_forward_pre_hook(_refuse_unconverted)
+    refuse_late_switch(block, _refuse_unconverted)
 
 
 def _refuse_unconverted(block: Any, _: object) -> None:

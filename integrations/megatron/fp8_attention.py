@@ -19,7 +19,7 @@ from ...backends import EMULATED
 from ...fused_attention import attention, twin
 from ...fused_attention.support import select_kernels
 from ...history import STATE_KEY, AmaxHistory, HistoryKeepingModule
-from .patching import announce, wrap
+from .patching import announce, refuse_late_switch, wrap
 from .recipe_state import replicated_history
 from .settings import _conflicts, _refuse, chosen_recipe, recipe_of_layer
 
@@ -150,7 +150,7 @@ def _convert(block: Any, in_use: bool) -> None:
 
 def _build_block(original: Callable[..., None], block: Any, *args: Any, **kwargs: Any) -> None:
     original(block, *args, **kwargs)
-    block.register_forward_pre_hook(_refuse_unconverted)
+    refuse_late_switch(block, _refuse_unconverted)
     block.register_load_state_dict_pre_hook(_fit_history)
 
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -31,7 +30,7 @@ from .kernel_cache import separate_nodes
 from .names import accept_other_names, mend_names
 from .offloading import attach_offloading, install_offloading
 from .optimizer import mend_optimizer
-from .patching import announce, wrap
+from .patching import announce, refuse_late_switch, wrap
 from .quantized_shards import accept_quantized_shards
 from .settings import SWITCHES, caches_weights, check_fp8_dispatch, check_merging, chosen_recipe, recipe_of_layer
 
@@ -75,8 +74,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     check_merging(call.arguments["config"])
     if chosen_recipe(call.arguments["config"]) is None:
         original(*call.args, **call.kwargs)
-        if layer.config.cuda_graph_impl != "local":  # Its graphs refuse a module with hooks.
-            layer.experts.register_forward_pre_hook(functools.partial(_refuse_late_switch, layer.config))
+        refuse_late_switch(layer.experts, _refuse_unconverted)
         accept_other_names(layer.experts)
         return
     submodules = call.arguments["submodules"] = copy.copy(call.arguments["submodules"])
@@ -112,8 +110,8 @@ def _keep_input(experts: MegatronExperts, inputs: tuple[Any, ...]) -> tuple[Any,
     return inputs if sorted_anew or experts.recipe.rows is not None else (inputs[0].clone(), *inputs[1:])
 
 
-def _refuse_late_switch(config: TransformerConfig, *_: object) -> None:
-    if chosen_recipe(config) is not None:
+def _refuse_unconverted(experts: Any, _: object) -> None:
+    if chosen_recipe(experts.config) is not None:
         raise RuntimeError("moe_fp8 was set after this MoE layer was built. Set it before building the model.")
 
 

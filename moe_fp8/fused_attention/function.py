@@ -12,6 +12,8 @@ from torch.autograd.function import once_differentiable
 from ..codec import decode, encode
 from ..eager import eager
 from ..history import ROLES, AmaxHistory
+from ..kernels.format import TILE
+from ..kernels.members import upload
 from .problem import FORMAT, UNIT, Problem
 from .support import dimensions, select_kernels
 
@@ -116,6 +118,12 @@ def _lengths(name: str, given: Lengths, batch: int, size: int) -> Tensor:
     return lengths.int()
 
 
+def _whole_tiles(values: Tensor, dim: int) -> Tensor:
+    """cuDNN 9.19 returns a wrong gradient for Q if a tensor ends inside a tile. With masked padding it is right."""
+    missing = -values.shape[dim] % TILE
+    return torch.nn.functional.pad(values, (*(0, 0) * (3 - dim), 0, missing)) if missing else values
+
+
 def _zero_padding(values: Tensor, lengths: Tensor, order: Order) -> Tensor:
     """Whatever padding holds must reach no scale. Autograd does the same for the gradient."""
     padding = torch.arange(values.shape[order[2]], device=values.device)[:, None] >= lengths.view(-1, 1, 1, 1)
@@ -150,15 +158,19 @@ def attention(
     if history is not None and len(history.window) != 1:
         raise ValueError(f"Attention needs an AmaxHistory(1) of its own, not one of {len(history.window)} experts.")
     batch, queries, keys = q.shape[order[0]], q.shape[order[2]], k.shape[order[2]]
-    kernels, lengths = select_kernels(q.device, q.shape[3], v.shape[3], one_query=queries == 1), None
-    if query_lengths is not None or key_lengths is not None:
+    kernels, lengths = select_kernels(q.device, q.shape[3], v.shape[3]), None
+    if query_lengths is not None or key_lengths is not None or queries % TILE or keys % TILE:
         both = (
             _lengths("query_lengths", query_lengths, batch, queries),
             _lengths("key_lengths", key_lengths, batch, keys),
         )
-        lengths = torch.stack(both).to(q.device, non_blocking=True)
-        q, k, v = (_zero_padding(values, lengths[side], order) for values, side in ((q, 0), (k, 1), (v, 1)))
+        lengths = upload(torch.stack(both), q.device)
+        q, k, v = (
+            _zero_padding(_whole_tiles(values, order[2]), lengths[side], order)
+            for values, side in ((q, 0), (k, 1), (v, 1))
+        )
     out, stats = _Attention.apply(q, k, v, lengths, kernels, history, order, bool(causal), scale)
     if lengths is not None:
-        out, stats = _zero_padding(out, lengths[0], order), _zero_padding(stats, lengths[0], (0, 1, 2, 3))
+        out = _zero_padding(out.narrow(order[2], 0, queries), lengths[0], order).contiguous()
+        stats = _zero_padding(stats[:, :, :queries], lengths[0], (0, 1, 2, 3))
     return (out, stats.squeeze(3)) if return_stats else out

@@ -40,7 +40,7 @@ def _cudnn_version() -> int | None:
         return None
 
 
-def obstacle(architecture: str, head_sizes: Sequence[int], one_query: bool = False) -> str | None:
+def obstacle(architecture: str, head_sizes: Sequence[int]) -> str | None:
     """Why cuDNN cannot serve a GPU, if so."""
     if architecture not in HEAD_SIZES:
         return (
@@ -50,8 +50,6 @@ def obstacle(architecture: str, head_sizes: Sequence[int], one_query: bool = Fal
     for size in head_sizes:
         if size not in HEAD_SIZES[architecture]:
             return f"cuDNN's FP8 backward takes head sizes of {list(HEAD_SIZES[architecture])} there, not {size}"
-    if one_query and architecture == "sm90":
-        return "cuDNN's FP8 forward takes no sequence of one query there, as in decoding"
     if (version := _cudnn_version()) is None:
         return "nvidia-cudnn-frontend is not installed. Install moe-fp8[attention]"
     if version < OLDEST_CUDNN:
@@ -60,14 +58,14 @@ def obstacle(architecture: str, head_sizes: Sequence[int], one_query: bool = Fal
 
 
 @functools.cache
-def _graphs(device: torch.device, head_sizes: tuple[int, ...], one_query: bool) -> ModuleType:
+def _graphs(device: torch.device, head_sizes: tuple[int, ...]) -> ModuleType:
     found = backends.architecture(device)
-    if reason := obstacle(found, head_sizes, one_query):
+    if reason := obstacle(found, head_sizes):
         raise UnsupportedDevice(f"FP8 attention cannot run on {device}, which is {found}: {reason}.")
     return importlib.import_module(".graphs", __package__)
 
 
-def select_kernels(device: torch.device, *head_sizes: int, one_query: bool = False) -> ModuleType:
+def select_kernels(device: torch.device, *head_sizes: int) -> ModuleType:
     """`graphs` or `twin`."""
     emulated = backends._emulation_allowed and backends.architecture(device) not in HEAD_SIZES
-    return twin if device.type == "cpu" or emulated else _graphs(device, head_sizes, one_query)
+    return twin if device.type == "cpu" or emulated else _graphs(device, head_sizes)

@@ -58,20 +58,22 @@ def test_a_hybrid_model_may_graph_its_attention():
 
 
 def assert_trains_like_eager(monkeypatch, impl, parts, recipe, tolerance, after_first_step, **fields):
-    """Compares each step's gradients, which follow from the weights that the steps before have left."""
+    """Each step starts from the weights that the steps before have left in the model with graphs."""
     fields |= {"overlap_grad_reduce": True, "moe_fp8_merge_gib": float(recipe == "blockwise"), "lr": 3e-3}
     with monkeypatch.context() as patch:
         if "moe_router" in parts:  # The two dispatchers round differently.
             patch.setattr(plugin, "replace_dispatcher", lambda layer: None)
         eager = trainer(recipe, **fields)
-    expected = [(eager.step(number), gradients(eager))[1] for number in (1, 2, 3)]
     if impl == "local":  # Only this class captures around the experts.
         monkeypatch.setattr(gpt_layer_specs, "TransformerLayer", MoETransformerLayer)
     run = trainer(recipe, mode(impl, parts) | {"cuda_graph_warmup_steps": 1}, **fields)
     assert impl == TE or run.chunks[0].module.module.decoder.layers[0].use_partial_cudagraphs
-    for number, wanted in enumerate(expected, 1):
-        run.step(number)
-        assert_close(gradients(run), wanted, tolerance)
+    assert impl == TE or not any(module._forward_pre_hooks for module in run.chunks[0].modules())
+    for number in (1, 2, 3):
+        for own, given in zip(eager.chunks[0].parameters(), run.chunks[0].parameters(), strict=True):
+            own.data.copy_(given.data)
+        assert eager.step(number).loss == run.step(number).loss
+        assert_close(gradients(run), gradients(eager), tolerance)
         if number == 1:
             after_first_step(run)
 

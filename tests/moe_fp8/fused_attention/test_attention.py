@@ -73,7 +73,7 @@ def test_a_zero_gradient_gives_zeros():
 
 
 def test_backward_keeps_plain_fp8_tensors_of_half_the_size():
-    (q, k, v, _), saved = Case().inputs(), []
+    (q, k, v, _), saved = Case(queries=128, keys=128).inputs(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
         o = Case().fp8(q.requires_grad_(), k, v)
     assert {type(tensor) for tensor in saved} == {torch.Tensor}
@@ -132,27 +132,26 @@ def test_bad_arguments_are_explained(change, message):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "size", "one_query", "version", "message"),
+    ("architecture", "size", "version", "message"),
     [
-        ("sm89", 128, False, 91900, "sm90, sm100, sm103 only"),
-        ("sm120", 128, False, 91900, "allow_emulation"),
-        ("sm90", 64, False, 91900, r"\[128\] there, not 64"),
-        ("sm100", 192, False, 91900, "not 192"),
-        ("sm90", 128, True, 91900, "one query"),
-        ("sm90", 128, False, None, r"moe-fp8\[attention\]"),
-        ("sm100", 64, True, 91002, "cuDNN is 9.10"),
+        ("sm89", 128, 91900, "sm90, sm100, sm103 only"),
+        ("sm120", 128, 91900, "allow_emulation"),
+        ("sm90", 64, 91900, r"\[128\] there, not 64"),
+        ("sm100", 192, 91900, "not 192"),
+        ("sm90", 128, None, r"moe-fp8\[attention\]"),
+        ("sm100", 64, 91002, "cuDNN is 9.10"),
     ],
 )
-def test_an_unsupported_gpu_is_told_why(architecture, size, one_query, version, message, monkeypatch):
+def test_an_unsupported_gpu_is_told_why(architecture, size, version, message, monkeypatch):
     monkeypatch.setattr(backends, "architecture", lambda device: architecture)
     monkeypatch.setattr(support, "_cudnn_version", lambda: version)
     device = torch.device("cuda", 99)
     with pytest.raises(backends.UnsupportedDevice, match=message):
-        support.select_kernels(device, size, one_query=one_query)
+        support.select_kernels(device, size)
     monkeypatch.setattr(backends, "_emulation_allowed", True)
     if architecture in support.HEAD_SIZES:  # Emulation is for GPUs without the kernels, and excuses nothing else.
         with pytest.raises(backends.UnsupportedDevice):
-            support.select_kernels(device, size, one_query=one_query)
+            support.select_kernels(device, size)
     else:
         assert support.select_kernels(device, size) is twin
 

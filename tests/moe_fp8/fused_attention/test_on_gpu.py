@@ -15,6 +15,7 @@ CASES = {
     "bshd, grouped": GROUPED,
     "sbhd, padded": Case("sbhd", queries=256, keys=256, query_lengths=[256, 77], key_lengths=[256, 77]),
     "bhsd, cross, odd sizes": Case("bhsd", False, key_heads=4, queries=200, keys=72, scale=0.05),
+    "sbhd, causal, odd size": Case("sbhd", queries=77, keys=77),
 }
 
 

@@ -1,6 +1,7 @@
 """The functions that modules and adapters call."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -148,8 +149,7 @@ def plan_rows(
     return _sorted(tokens_per_expert, x, experts), check_factors("probs", probs, x.shape[:1], x.device)
 
 
-@eager
-def run_eagerly(call: Call, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None) -> Tensor:
+def _run(call: Call, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None) -> Tensor:
     x = prepare_input(x)
     function, layer, inputs, first = bind(call, x, _needs_gradient(probs))
     plan, probs = plan_rows(x, tokens_per_expert, probs, first.shape[0])
@@ -157,12 +157,17 @@ def run_eagerly(call: Call, x: Tensor, tokens_per_expert: Counts | Routing, prob
         return function.apply(layer, plan, x, probs, *inputs)
 
 
+run_eagerly = eager(_run)
+
+
 def _enter(call: Call, x: Tensor, tokens_per_expert: Counts | Routing, probs: Tensor | None) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         from .compiled import trace  # It imports the compiler.
 
         return trace(call, x, tokens_per_expert, probs)
-    return run_eagerly(call, x, tokens_per_expert, probs)
+    # The guard against the compiler would import it, which takes seconds.
+    run = run_eagerly if "torch._dynamo" in sys.modules else _run
+    return run(call, x, tokens_per_expert, probs)
 
 
 def grouped_linear(

@@ -9,7 +9,7 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from moe_fp8.integrations.megatron import plugin
 
-from ...reference import assert_close
+from ...reference import TOLERANCE, assert_close
 from .models import gradients, moe_layer, needs_te, trainer
 
 NEW = hasattr(TransformerConfig, "cuda_graph_modules")
@@ -57,7 +57,7 @@ def test_a_hybrid_model_may_graph_its_attention():
     assert type(layer.token_dispatcher).__name__ == "LocalDispatcher"
 
 
-def assert_trains_like_eager(monkeypatch, impl, parts, recipe, tolerance, after_first_step, **fields):
+def assert_trains_like_eager(monkeypatch, impl, parts, recipe, tolerance, after_first_step, loss_tolerance=0, **fields):
     """Each step starts from the weights that the steps before have left in the model with graphs."""
     fields |= {"overlap_grad_reduce": True, "moe_fp8_merge_gib": float(recipe == "blockwise"), "lr": 3e-3}
     with monkeypatch.context() as patch:
@@ -72,7 +72,7 @@ def assert_trains_like_eager(monkeypatch, impl, parts, recipe, tolerance, after_
     for number in (1, 2, 3):
         for own, given in zip(eager.chunks[0].parameters(), run.chunks[0].parameters(), strict=True):
             own.data.copy_(given.data)
-        assert eager.step(number).loss == run.step(number).loss
+        assert run.step(number).loss == pytest.approx(eager.step(number).loss, rel=loss_tolerance, abs=0)
         assert_close(gradients(run), gradients(eager), tolerance)
         if number == 1:
             after_first_step(run)
@@ -115,4 +115,8 @@ def test_graphs_around_the_experts_train_like_eager(ready_to_capture, monkeypatc
         assert helper.graphs_created()
 
     # A graph may add up the BF16 gradients of a residual in another order. A lost micro-batch would be over 30%.
-    assert_trains_like_eager(monkeypatch, impl, parts, recipe, 0.02, capture, transformer_impl=TE)
+    options, tolerance = {"transformer_impl": TE}, 0.02
+    if "attn" in parts:
+        # Captured attention rounds differently in forward too. That changes FP8 codes, and could change the routing.
+        options, tolerance = options | {"loss_tolerance": 1e-4, "moe_router_topk": 4}, TOLERANCE[recipe]
+    assert_trains_like_eager(monkeypatch, impl, parts, recipe, tolerance, capture, **options)

@@ -130,7 +130,7 @@ def _launch(
     device = a_scales.device
     if shape.block_scaled:
         a_scales = _Descriptor(a_scales, [a_scales.numel()], [1], [TILE], _SCALES)
-    matrices = []
+    matrices: list[TensorDescriptor] = []
     for a, b in codes:
         matrices += _slabs(a, TILE) if shape.weight_gradient else _row_window(a, 1, TILE), _slabs(b, 2 * TILE)
     operands = *matrices, *[None] * (2 * MOST_FACTORS - len(matrices)), a_scales, b_scales

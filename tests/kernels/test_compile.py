@@ -8,10 +8,11 @@ from moe_fp8.backends import SUPPORT, Backend
 
 from ..programs import succeeds
 
-PASSES = {"_schedule", "_zero_tail", "_activate", "_activate_backward", "_count_pairs", "_place_pairs", "_combine"}
+PASSES = {"_schedule", "_zero_tail", "_activate", "_activate_backward", "_sum_dots"}
+PASSES |= {"_count_pairs", "_place_pairs", "_combine"}
 FP8_PASSES = {"_quantize", "_convert", "_gather", "_quantize_weights", "_sum_tiles"}
 PORTABLE = {"_product", "_weight_gradient"}
-HOPPER = PASSES | FP8_PASSES | PORTABLE | {"gemm"}
+HOPPER = PASSES | FP8_PASSES | PORTABLE | {"gemm", "_merge_scales"}
 SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm103": 227}  # The others have 99.
 
 

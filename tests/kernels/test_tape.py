@@ -1,11 +1,15 @@
 """A replay must equal the function that was recorded, or not be used."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
-from moe_fp8.kernels import tape
+from moe_fp8.kernels import gemm_hopper, tape
+from moe_fp8.kernels.groups import Schedule
+from moe_fp8.kernels.layout import Copies, allocate_weights
+from moe_fp8.recipes import RECIPES
 
 from ..reference import assert_close, build, make_inputs, run
 
@@ -72,3 +76,27 @@ def test_a_replay_with_other_counts_equals_a_fresh_recording(kernel_device, reci
     assert len(recordings) == recorded > 0
     tape._replays.cache_clear()
     assert_close(replayed, run(experts, [131, 0], *inputs), 0)
+
+
+def test_a_compiled_kernel_gets_the_addresses_and_descriptors_of_the_new_call(recordings, monkeypatch):
+    """Through Triton's own launcher, as under every version but 3.6."""
+    calls = []
+    launcher = mock.Mock(global_scratch_size=1, side_effect=lambda *args: calls.append(args))
+    monkeypatch.setattr(tape.dispatch, "launch", lambda *args: mock.Mock(run=launcher))
+    monkeypatch.setattr(tape, "triton", mock.Mock())
+    monkeypatch.setattr(gemm_hopper, "_multiprocessors", lambda device: 132)
+    recipe = RECIPES["blockwise"]
+    for rows in (200, 300):
+        x, schedule = torch.empty(rows, 32), Schedule.allocate(torch.zeros(2), rows)
+        a = Copies.allocate(x, x.shape, schedule, recipe.rows).rowwise
+        weights = allocate_weights(x, recipe.weights, 2, 48, 32, 1, 1)
+        out = tape.replay(multiply, torch.float16, a, weights, schedule)
+    [(left, right, *_, window, tiles, starts, experts, capacity, _)] = [call[9:] for call in calls]
+    assert (left.base.data_ptr(), left.shape) == (a.codes.data_ptr() - 128 * 32, (301, 128, 32))
+    assert (right.base.data_ptr(), right.shape) == (weights.codes.data_ptr(), (2, 128, 128))
+    assert (window.base.data_ptr(), window.shape) == (out.data_ptr() - 64 * 48 * 2, (301, 64, 48))
+    assert (tiles, starts, experts, capacity) == (*map(torch.Tensor.data_ptr, schedule), 2, 4)
+
+
+def multiply(dtype, a, weights, schedule):
+    return gemm_hopper.product(a, weights, schedule, dtype, None, None)

@@ -85,6 +85,17 @@ def test_a_rank_that_gets_no_token_takes_part_with_zero_gradients():
     assert {bool(gradient.any()) for gradient in expert_gradients(run).values()} == {RANK == 0}
 
 
+@pytest.mark.parametrize("merge_gib", [0, 1])
+def test_replicas_reduce_whole_gradients_when_a_projection_spans_buckets(merge_gib):
+    """Only a projection's first parameter tells DDP that it is ready, and a merged gradient is written late."""
+    arrange()
+    job = {"seq_length": 16, "lr": 1e-9, "bias": True}
+    ours = flagged("blockwise", ddp={"bucket_size": 5000}, moe_fp8_merge_gib=merge_gib, **job, **OVERLAP)
+    plain = flagged("blockwise", **job)
+    assert len(ours.chunks[0].bucket_groups) > 8
+    assert_trains_like(ours, plain, loss=1e-5, grad_norm=1e-5)
+
+
 def test_context_parallel_ranks_sum_their_gradients_as_with_stock():
     """Attention across ranks is Transformer Engine's. Here, each rank attends to its own tokens."""
     arrange(**{CP: 2})

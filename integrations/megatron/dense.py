@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import transformer_layer
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -23,7 +22,7 @@ from ...recipes import RECIPES, Recipe
 from ...weight_cache import WeightCachingModule
 from .gradients import MainGradSink
 from .patching import announce, refuse_late_switch, wrap
-from .settings import _conflicts, _refuse, chosen_recipe, recipe_of_layer
+from .settings import LAYER_CLASS, chosen_recipe, conflicts_with, recipe_of_layer, refuse
 
 _LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
 _FIXED: dict[str, tuple[object, str]] = {
@@ -53,8 +52,7 @@ class DenseProduct(WeightCachingModule):
 
 
 def install() -> None:
-    # In 0.21 the public class is one of several that derive from this one.
-    wrap(getattr(transformer_layer, "_TransformerLayer", transformer_layer.TransformerLayer), "__init__", _build_layer)
+    wrap(LAYER_CLASS, "__init__", _build_layer)
     wrap(GPTModel, "__init__", _build_model)
     for block in (Attention, MLP):
         wrap(block, "__init__", _build_block)
@@ -73,7 +71,7 @@ def _build_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs
         return
     if chosen_recipe(config) is None:
         raise ValueError("moe_fp8_dense needs moe_fp8, whose recipe it uses.")
-    _refuse("moe_fp8_dense", _conflicts(config, _FIXED))
+    refuse("moe_fp8_dense", conflicts_with(config, _FIXED))
     recipe = recipe_of_layer(layer)
     if recipe.delayed:
         recipe = RECIPES["tensorwise"]  # The same formats, with no history that a stock checkpoint has no key for.

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import transformer_layer
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
@@ -21,7 +20,7 @@ from ...fused_attention.support import select_kernels
 from ...history import STATE_KEY, AmaxHistory, HistoryKeepingModule
 from .patching import announce, refuse_late_switch, wrap
 from .recipe_state import replicated_history
-from .settings import _conflicts, _refuse, chosen_recipe, recipe_of_layer
+from .settings import LAYER_CLASS, chosen_recipe, conflicts_with, recipe_of_layer, refuse
 
 _CHILD = "fp8_attention"
 _STOCK_CORES = ("DotProductAttention", "TEDotProductAttention", "CausalAttention")
@@ -115,8 +114,7 @@ def _read_mask(mask: Tensor, causal: bool, batch: int) -> dict[str, Tensor]:
 
 
 def install() -> None:
-    # In 0.21 the public class is one of several that derive from this one.
-    wrap(getattr(transformer_layer, "_TransformerLayer", transformer_layer.TransformerLayer), "__init__", _build_layer)
+    wrap(LAYER_CLASS, "__init__", _build_layer)
     wrap(Attention, "__init__", _build_block)
     wrap(GPTModel, "__init__", _build_model)
 
@@ -128,7 +126,7 @@ def _build_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs
     if config.moe_fp8_attention:
         if chosen_recipe(config) is None:
             raise ValueError("moe_fp8_attention needs moe_fp8.")
-        _refuse("moe_fp8_attention", _conflicts(config, _FIXED))
+        refuse("moe_fp8_attention", conflicts_with(config, _FIXED))
     original(layer, *args, **kwargs)
     if config.moe_fp8_attention:
         for block in [module for module in layer.modules() if isinstance(module, Attention)]:

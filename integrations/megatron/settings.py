@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from megatron.core import activations
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from megatron.core.fusions import fused_bias_geglu
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, transformer_layer
 
 from ...activations import Activation
 from ...merging import check_budget
 from ...recipes import RECIPES, Recipe, get_recipe
 from ...saved import Kind
 
+# In 0.21 the public class is one of several that derive from this one.
+LAYER_CLASS = getattr(transformer_layer, "_TransformerLayer", transformer_layer.TransformerLayer)
 # The attributes that the plugin adds to a config, and their defaults.
 SWITCHES: dict[str, Any] = {
     "moe_fp8": None,
@@ -97,7 +99,7 @@ def caches_weights(config: TransformerConfig | None) -> bool:
     return not getattr(config, "disable_parameter_transpose_cache", False) and not getattr(config, "fp8_param", False)
 
 
-def _conflicts(config: TransformerConfig, fixed: dict[str, tuple[object, str]]) -> list[str]:
+def conflicts_with(config: TransformerConfig, fixed: dict[str, tuple[object, str]]) -> list[str]:
     return [
         f"{field}={getattr(config, field)!r} ({reason})"
         for field, (supported, reason) in fixed.items()
@@ -105,7 +107,7 @@ def _conflicts(config: TransformerConfig, fixed: dict[str, tuple[object, str]]) 
     ]
 
 
-def _refuse(switch: str, conflicts: list[str]) -> None:
+def refuse(switch: str, conflicts: list[str]) -> None:
     if conflicts:
         raise ValueError(f"{switch} cannot be combined with {'; '.join(conflicts)}.")
 
@@ -132,7 +134,7 @@ def _graph_conflicts(config: TransformerConfig) -> list[str]:
         fixed["overlap_moe_expert_parallel_comm"] = False, "those graphs allow no hook on the experts"
     if offloaded_kinds(config):
         fixed["fine_grained_activation_offloading"] = False, "the experts' tensors cannot be offloaded beside graphs"
-    conflicts = _conflicts(config, fixed)
+    conflicts = conflicts_with(config, fixed)
     if impl not in ("local", "transformer_engine") or not parts or not outside.issuperset(parts):
         advice = "Use transformer_engine with attn, mlp, moe_router or moe_preprocess"
         conflicts.append(f"{_graph_field(config)}={parts} (it would capture the experts. {advice})")
@@ -142,18 +144,18 @@ def _graph_conflicts(config: TransformerConfig) -> list[str]:
 
 
 def refuse_unsupported(config: TransformerConfig) -> None:
-    conflicts = _conflicts(config, _FIXED)
+    conflicts = conflicts_with(config, _FIXED)
     if config.transformer_impl == "inference_optimized":
         conflicts.append("transformer_impl='inference_optimized' (it has its own experts)")
     if config.cuda_graph_impl != "none":
         conflicts += _graph_conflicts(config)
     if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
         conflicts.append("moe_apply_probs_on_input with moe_router_topk above 1 (Megatron defines it for 1 only)")
-    _refuse("moe_fp8", conflicts)
+    refuse("moe_fp8", conflicts)
     granularity = config.recompute_granularity
     if offloaded_kinds(config) and (granularity == "full" or (granularity and "moe" in config.recompute_modules)):
         recompute = "recompute_granularity='full'" if granularity == "full" else "'moe' in recompute_modules"
-        _refuse(f"offload_modules={config.offload_modules}", [f"{recompute} (the experts would save nothing to move)"])
+        refuse(f"offload_modules={config.offload_modules}", [f"{recompute} (the experts would save nothing to move)"])
 
 
 def offloaded_kinds(config: TransformerConfig) -> set[Kind]:
@@ -163,7 +165,7 @@ def offloaded_kinds(config: TransformerConfig) -> set[Kind]:
 
 
 def check_layer_offloading(config: TransformerConfig) -> None:
-    _refuse("cpu_offloading", _conflicts(config, _FIXED_FOR_LAYER_OFFLOADING))
+    refuse("cpu_offloading", conflicts_with(config, _FIXED_FOR_LAYER_OFFLOADING))
 
 
 def check_fp8_dispatch(config: TransformerConfig) -> None:
@@ -176,7 +178,7 @@ def check_fp8_dispatch(config: TransformerConfig) -> None:
         raise ValueError(
             f"moe_fp8_dispatch needs a moe_fp8 with scales for each token ({names}), not {config.moe_fp8!r}."
         )
-    _refuse("moe_fp8_dispatch", _conflicts(config, _FIXED_FOR_DISPATCH))
+    refuse("moe_fp8_dispatch", conflicts_with(config, _FIXED_FOR_DISPATCH))
 
 
 def check_merging(config: TransformerConfig) -> None:

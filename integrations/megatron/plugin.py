@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -74,7 +75,7 @@ def _build_layer(original: Callable[..., None], layer: MoELayer, *args: Any, **k
     check_merging(call.arguments["config"])
     if chosen_recipe(call.arguments["config"]) is None:
         original(*call.args, **call.kwargs)
-        refuse_late_switch(layer.experts, _refuse_unconverted)
+        refuse_late_switch(layer.experts, functools.partial(_refuse_unconverted, layer.config))
         accept_other_names(layer.experts)
         return
     submodules = call.arguments["submodules"] = copy.copy(call.arguments["submodules"])
@@ -110,8 +111,8 @@ def _keep_input(experts: MegatronExperts, inputs: tuple[Any, ...]) -> tuple[Any,
     return inputs if sorted_anew or experts.recipe.rows is not None else (inputs[0].clone(), *inputs[1:])
 
 
-def _refuse_unconverted(experts: Any, _: object) -> None:
-    if chosen_recipe(experts.config) is not None:
+def _refuse_unconverted(config: TransformerConfig, *_: object) -> None:
+    if chosen_recipe(config) is not None:
         raise RuntimeError("moe_fp8 was set after this MoE layer was built. Set it before building the model.")
 
 

@@ -21,6 +21,7 @@ from moe_fp8.formats import FORMATS
 from moe_fp8.kernels import gemm_hopper
 from moe_fp8.kernels.activation import FUNCTIONS
 from moe_fp8.kernels.groups import Routes, Schedule
+from moe_fp8.kernels.symbols import real
 
 GEMMS = {"gemm", "_product", "_weight_gradient"}
 
@@ -70,7 +71,7 @@ def describe(kernel):
     return found
 
 
-def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, merged=False, **options):
+def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, **options):
     experts = moe_fp8.GroupedExperts(3, hidden, ffn, dtype=dtype, **options)
     if sinks:
         for name, value in experts.named_parameters():
@@ -78,15 +79,20 @@ def step(hidden, ffn, dtype=torch.bfloat16, sinks=None, routed=False, merged=Fal
             experts.sinks[name] = [buffer[0], buffer[1], buffer[3]]
     x, probs = torch.empty(9, hidden, dtype=dtype, requires_grad=True), torch.empty(9, requires_grad=True)
     experts(x, [2, 3, 4], probs).sum().backward()
-    if merged:
-        with moe_fp8.merge_weight_gradients(1):
-            for _ in range(2):
-                experts(x, [2, 3, 4], probs).sum().backward()
-        experts.freeze_to_fp8()
     with moe_fp8.reuse_weights(experts):
         experts(x, [2, 3, 4])
     if routed:
         experts.forward_tokens(x, torch.zeros(9, 2).long(), probs[:, None].expand(9, 2)).sum().backward()
+
+
+def merged_and_frozen():
+    x, weight = torch.empty(9, 256, dtype=torch.bfloat16), torch.empty(1, 256, 256, dtype=torch.bfloat16)
+    sinks = {"weight": torch.empty(1, 256, 256)}
+    with moe_fp8.merge_weight_gradients(1):
+        for _ in range(2):
+            moe_fp8.grouped_linear(x, weight.requires_grad_(), [9], sinks=sinks).sum().backward()
+    frozen = moe_fp8.QuantizedTensor(weight.detach().to(torch.float8_e4m3fn), torch.ones(1, 2, 2), "blockwise_2d")
+    moe_fp8.grouped_linear(x, frozen, [9])
 
 
 def quantize_in(format, ragged=False, **options):
@@ -99,7 +105,7 @@ def each_kernel(recipes):
     if "blockwise" not in recipes:
         step(256, 256, recipe="bf16", routed=True)  # Its kernels are among those of the other recipes.
     else:
-        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True, merged=True)
+        step(2880, 1408, sinks=torch.float32, bias=True, activation="gpt_oss", routed=True)
         quantize_in("nvfp4", columnwise=True)  # The recipes have all the other elements and scales.
     for name in sorted(set(recipes) - {"blockwise", "bf16", "tensorwise"}):  # `delayed` has all that this has.
         # With square weights, two of the three products share a kernel.
@@ -137,9 +143,8 @@ def main(architecture, portable, variants):
     backends.architecture = lambda device: architecture
     gemm_hopper._multiprocessors = lambda device: 132
     torch.Tensor.is_cpu = False  # Counts on the device take one more kernel.
-    Routes.__new__ = lambda cls, *tensors: tuple.__new__(
-        cls, [tensor.zero_() for tensor in tensors]
-    )  # No kernel fills them.
+    # No kernel fills them, and the `bf16` recipe indexes with them.
+    Routes.__new__ = lambda cls, *tensors: tuple.__new__(cls, [(real(one).zero_(), one)[1] for one in tensors])
     Schedule.row_ends = lambda self: torch.tensor([2, 5, 9], dtype=torch.int32)
     recipes = [name for name, served in backends.SUPPORT.items() if isinstance(served[architecture], backends.Backend)]
     if portable:
@@ -147,6 +152,8 @@ def main(architecture, portable, variants):
             backends.SUPPORT[name][architecture] = backends.PORTABLE
 
     each_kernel(recipes)
+    if architecture == "sm90":  # These differ from the kernels above in nothing that depends on the architecture.
+        merged_and_frozen()
     if variants:
         other_variants()
     for kernel in kernels.values():

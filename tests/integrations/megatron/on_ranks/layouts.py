@@ -55,7 +55,7 @@ def moments(run):
 def errors(run):
     """Against one rank, over steps 2 and 3."""
     run.resume(Checkpoint(shared("step 1"), 1, same_ranks=False))
-    steps = torch.tensor([run.step(number) for number in (2, 3)], dtype=torch.float64)
+    steps = torch.tensor([run.step(number)[:4] for number in (2, 3)], dtype=torch.float64)
     expected = torch.tensor(json.loads((shared("steps") / "log").read_text()), dtype=torch.float64)
     _, loss, grad_norm, tokens = (steps / expected - 1).abs().amax(0).tolist()
     assert tokens == 0
@@ -75,7 +75,7 @@ def test_one_rank_repeats_itself():
     run = build()
     run.step(1)
     run.save(shared("step 1"))
-    (shared("steps") / "log").write_text(json.dumps([run.step(2), run.step(3)]))
+    (shared("steps") / "log").write_text(json.dumps([run.step(2)[:4], run.step(3)[:4]]))
     run.save(shared("step 3"))
     assert not any(errors(build()).values())
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from . import merging
 from .handles import Addressable
 from .kernels.members import PerExpert
 
@@ -26,7 +27,10 @@ class GradientSink(Addressable):
 
     def zero_(self) -> None:
         """Zero the buffer. The next gradient overwrites it, which saves reading it, so write nothing until then."""
-        torch._foreach_zero_([self.buffer] if isinstance(self.buffer, Tensor) else list(self.buffer))
+        members = [self.buffer] if isinstance(self.buffer, Tensor) else list(self.buffer)
+        if merging.active is not None:
+            merging.active.flush(members[0])  # Or what is held back for it would arrive afterwards.
+        torch._foreach_zero_(members)
         self._zeroed = True
 
     def accept(self, write: Write) -> None:

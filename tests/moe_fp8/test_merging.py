@@ -66,6 +66,10 @@ def test_zeroing_a_sink_discards_what_was_held_for_it(native_device):
         accumulate(experts, batches[2:5])
         accumulate(experts, batches[:2])
     assert_close(gradients(experts), expected, 1e-6)
+    with merge_weight_gradients(1):
+        accumulate(experts, batches[:2])
+        accumulate(experts, [])
+    assert not any(gradient.any() for gradient in gradients(experts).values())
 
 
 def test_a_flush_or_an_error_loses_nothing(native_device):

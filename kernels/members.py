@@ -44,9 +44,8 @@ def _spacing(pointers: tuple[int, ...], size: int) -> tuple[int, Tensor | None, 
 
 
 def address(tensors: PerExpert) -> Members:
-    stacked = isinstance(tensors, Tensor)
     first = tensors if isinstance(tensors, Tensor) else tensors[0]
-    if stacked or len(tensors) == 1:
+    if first is tensors or len(tensors) == 1:
         pointers: tuple[int, ...] = (0, first.nbytes // len(tensors))
     else:
         pointers = tuple(map(Tensor.data_ptr, tensors))

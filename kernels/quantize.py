@@ -24,7 +24,7 @@ QUANTIZE = Tuning(warps=4, ahead=160)
 REQUANTIZE = Tuning(warps=4, ahead=300)
 DEQUANTIZE = GATHER = Tuning(warps=8)
 ACTIVATE = Tuning(warps=16, registers=64)
-ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, jobs=3, by_width=True, measured_rows=32, row_elements=16)
+ACTIVATE_BACKWARD = Tuning(warps=8, ahead=50, registers=128, by_width=True, measured_rows=32, row_elements=16)
 
 
 @triton.jit
@@ -276,8 +276,6 @@ def activate_backward(
 
     `row_dots` gets the gradient of `probs`.
     """
-    tuning, inputs = (
-        ACTIVATE_BACKWARD._replace(jobs=min(activation.parts + 1, ACTIVATE_BACKWARD.jobs)),
-        (grad, *_buffers(h), probs, row_dots, activation),
-    )
+    tuning = ACTIVATE_BACKWARD._replace(jobs=activation.parts + 1)
+    inputs = grad, *_buffers(h), probs, row_dots, activation
     launch(_activate_backward, tuning, groups, grad, 1, inputs, (grad_h, output))

@@ -66,10 +66,11 @@ class Batch:
         column_sums: bool = False,
         parts: int = 1,
     ) -> Copies:
-        shape, rows, delayed = (self.count_rows(like), cols), self.recipe.rows, self.scaling and self.scaling[role]
+        shape, rows = (self.count_rows(like), cols), self.recipe.rows
+        delayed = self.scaling[role] if self.scaling else None
         if columnwise and rows and rows.per_row:  # A pass holds whole rows or square tiles. See `columns`.
             rowwise, columnwise = rows, None
-        return Copies.allocate(like, shape, self.schedule, rowwise, columnwise, column_sums, parts, delayed or None)
+        return Copies.allocate(like, shape, self.schedule, rowwise, columnwise, column_sums, parts, delayed)
 
     def activation_copies(self, like: Tensor, cols: int, rowwise: bool = False, columnwise: bool = False) -> Copies:
         recipe = self.recipe
